@@ -1,0 +1,38 @@
+package core
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/routelock/routelock/internal/spec"
+)
+
+// The outcomes to test for with [errors.Is].
+var (
+	// ErrBusy means that another holds the key, and the wait ran out or the
+	// queue was full.
+	ErrBusy = spec.ErrBusy
+	// ErrDone means that work on the key succeeded under [KeepOnSuccess].
+	ErrDone = spec.ErrDone
+	// ErrBadKey means that a key, or a value for one, is missing, empty,
+	// ambiguous or malformed.
+	ErrBadKey = spec.ErrBadKey
+	// ErrBodyTooLarge means that a request body needed for the key is over the limit.
+	ErrBodyTooLarge = spec.ErrBodyTooLarge
+	// ErrUnavailable means that Redis is down, slow, refusing or just restarted,
+	// or that the Locker is closed. The cause is wrapped with it.
+	ErrUnavailable = spec.ErrUnavailable
+	// ErrLost means that a lock ended before its release: it could not be
+	// renewed, was revoked or deleted, or reached [MaxHold].
+	ErrLost = spec.ErrLost
+	// ErrNotHeld means that [Locker.Revoke] found no grant with that fence.
+	ErrNotHeld = spec.ErrNotHeld
+)
+
+var (
+	errClosed  = unavailable(errors.New("the locker is closed"))
+	errLapsed  = errors.New("the lease ran out before redis answered")
+	errDropped = unavailable(errors.New("a key was lost before the lock was complete"))
+)
+
+func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrUnavailable, cause) }

@@ -1,0 +1,119 @@
+package core_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/routelock/routelock/core"
+)
+
+// A model is who is inside each key, kept by the holders themselves.
+type model struct {
+	mu     sync.Mutex
+	inside map[string]map[*core.Lock]int // each holder's limit; readers have MaxInt
+	left   map[string]int64              // the highest fence of those who have left
+}
+
+func (m *model) enter(lock *core.Lock, limit int) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, key := range lock.Keys() {
+		if m.inside[key] == nil {
+			m.inside[key] = map[*core.Lock]int{}
+		}
+		m.inside[key][lock] = limit
+		for _, other := range m.inside[key] {
+			if len(m.inside[key]) > other || (other == math.MaxInt) != (limit == math.MaxInt) {
+				return fmt.Errorf("%s has holders with limits %v", key, m.inside[key])
+			}
+		}
+		if limit == 1 && lock.FenceOf(key) <= m.left[key] {
+			return fmt.Errorf("%s has fence %d after %d", key, lock.FenceOf(key), m.left[key])
+		}
+	}
+	return nil
+}
+
+func (m *model) leave(lock *core.Lock) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, key := range lock.Keys() {
+		delete(m.inside[key], lock)
+		m.left[key] = max(m.left[key], lock.FenceOf(key))
+	}
+}
+
+// followsTheModel runs a seeded mix of every kind of lock, wait and
+// cancellation: never too many holders, nobody starved, nothing left behind.
+func followsTheModel(w *world) {
+	lockers := []*core.Locker{w.locker(), w.locker(), w.locker()}
+	m := &model{inside: map[string]map[*core.Lock]int{}, left: map[string]int64{}}
+	limits := []int{1, 1, math.MaxInt, math.MaxInt, 2, 3}
+	if w.quorum {
+		limits = limits[:4]
+	}
+	var wg sync.WaitGroup
+	for seed := range uint64(12) {
+		wg.Go(func() {
+			random := rand.New(rand.NewPCG(seed, 1))
+			for range 30 {
+				if err := m.step(lockers[seed%3], random, limits[random.IntN(len(limits))]); err != nil {
+					w.Errorf("seed %d: %v", seed, err)
+					return
+				}
+			}
+		})
+	}
+	wg.Wait()
+	w.empties()
+	for _, l := range lockers {
+		w.until("the locker has forgotten everything", func() bool { return core.Footprint(l) == 0 })
+	}
+}
+
+func (m *model) step(l *core.Locker, random *rand.Rand, limit int) error {
+	key := func() string { return fmt.Sprint("k", random.IntN(4)) }
+	moment := func() time.Duration { return time.Duration(random.IntN(2000)) * time.Microsecond }
+	opts := []core.Option{longTTL, core.Shared()}
+	if limit != math.MaxInt {
+		opts[1] = core.MaxHolders(limit)
+	}
+	for range random.IntN(3) {
+		opts = append(opts, core.AlsoLock(key()))
+	}
+
+	ctx, excused := background, core.ErrBusy
+	switch random.IntN(5) {
+	case 0:
+	case 1:
+		opts = append(opts, core.Wait(moment()))
+	case 2:
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer time.AfterFunc(moment(), cancel).Stop()
+		opts, excused = append(opts, core.Wait(patience)), context.Canceled
+	default:
+		opts, excused = append(opts, core.Wait(patience)), nil
+	}
+	name, hold, nest := key(), moment(), random.IntN(4) == 0
+
+	lock, err := l.Acquire(ctx, name, opts...)
+	if err != nil {
+		if errors.Is(err, excused) {
+			return nil
+		}
+		return err
+	}
+	err = m.enter(lock, limit)
+	time.Sleep(hold)
+	if nest {
+		err = errors.Join(err, l.Do(context.WithoutCancel(lock.Context()), name, func(context.Context) error { return nil }, opts...))
+	}
+	m.leave(lock)
+	return errors.Join(err, lock.Release())
+}

@@ -1,0 +1,59 @@
+package core
+
+import (
+	"time"
+
+	"github.com/routelock/routelock/internal/spec"
+)
+
+// An Option shapes one lock, on a route or in [Locker.Acquire].
+type Option func(*spec.Options)
+
+// TTL sets how long a crashed holder keeps the lock. A live one renews it
+// every third of d, so d need not cover the work. The default is 10 s, and the
+// least 50 ms.
+func TTL(d time.Duration) Option { return func(o *spec.Options) { o.TTL = d } }
+
+// Wait sets how long to queue for a busy key before [ErrBusy]. The default, 0,
+// refuses at once. However short d is, Redis has [WithTimeout] to answer.
+func Wait(d time.Duration) Option { return func(o *spec.Options) { o.Wait = d } }
+
+// MaxHold ends the lease d after the grant at the latest; the holder is
+// cancelled with [ErrLost] just before. With d no longer than the TTL this is
+// a fixed expiry. By default there is no limit. The least is 50 ms.
+func MaxHold(d time.Duration) Option { return func(o *spec.Options) { o.MaxHold = d } }
+
+// MaxWaiters sets how many callers in this process may queue for one key. More
+// get [ErrBusy] at once. The default is 1,024.
+func MaxWaiters(n int) Option { return func(o *spec.Options) { o.MaxWaiters = n } }
+
+// FailOpen runs the work unlocked when Redis is unavailable, where the default
+// is [ErrUnavailable]. [FromContext] then reports false. It does not apply when
+// the Locker is closed, nor while it sits out the leases of a restarted Redis.
+func FailOpen() Option { return func(o *spec.Options) { o.FailOpen = true } }
+
+// Shared makes a read lock, which overlaps other shared holders only. A reader
+// queues behind a waiting writer. The default is an exclusive lock.
+func Shared() Option { return func(o *spec.Options) { o.Shared = true } }
+
+// MaxHolders makes a semaphore: up to n holders at once. The default is 1.
+// Where callers disagree on n, one enters only if its own limit and that of
+// every holder allow it. A quorum refuses this option.
+func MaxHolders(n int) Option { return func(o *spec.Options) { o.MaxHolders = n } }
+
+// AlsoLock adds a key, or on a route a template. All the keys are held or none,
+// and opposing orders cannot deadlock. A lock has at most 1,000 keys.
+func AlsoLock(key string) Option {
+	return func(o *spec.Options) { o.Also = append(o.Also, key) }
+}
+
+// KeepOnSuccess makes each key answer [ErrDone] for d after the work succeeded.
+// A failure frees it for a retry. Success is a nil error in [Locker.Do], a
+// status under 400 on a route, and [Lock.Succeed] otherwise. It is off by
+// default, and needs an exclusive lock.
+func KeepOnSuccess(d time.Duration) Option { return func(o *spec.Options) { o.Keep = d } }
+
+// Label names the lock in an [Event], in logs and in [Holder.Route]. It becomes
+// a metric's label, so leave ids out of it. On a route the default is the
+// template; elsewhere it is empty.
+func Label(name string) Option { return func(o *spec.Options) { o.Label = name } }

@@ -1,0 +1,120 @@
+package store
+
+import (
+	"errors"
+	"time"
+
+	"github.com/routelock/routelock/internal/spec"
+)
+
+// Verb says what an Op asks of Redis.
+type Verb uint8
+
+const (
+	// Acquire takes the key or, if the ticket queues, a place in its line.
+	// One that fails with an error leaves nothing behind: the store undoes it.
+	Acquire Verb = iota
+	// Check extends a waiter's lease, and finds out whether it was granted.
+	Check
+	// Renew extends a holder's lease.
+	Renew
+	// Release ends a hold or a wait. If it fails, the store goes on trying.
+	Release
+	// Revoke stops the renewal of the grant with the Op's Fence.
+	Revoke
+	// Inspect reads who holds the key.
+	Inspect
+)
+
+// Status is Redis's answer to an Op. The values are those of batch.lua.
+type Status uint8
+
+// The answers. Lost means that Redis knows no such grant or waiter.
+const (
+	OK Status = iota
+	Busy
+	Queued
+	Done
+	Lost
+	Failed
+)
+
+// ErrRestarted fails an Acquire while leases that Redis forgot may be running.
+var ErrRestarted = errors.New("redis lost its data: waiting for the earlier leases to run out")
+
+var (
+	errTimeout    = errors.New("redis did not answer in time")
+	errOverloaded = errors.New("too many acquires are waiting for redis")
+	errUnacked    = errors.New("too few replicas acknowledged the write")
+	errReply      = errors.New("unexpected reply from redis")
+)
+
+// An Op is one request about one key. After Submit it belongs to the store,
+// which calls Caller.Answer once, by Deadline, with no mutex of its own held.
+type Op struct {
+	Verb     Verb
+	Ticket   *Ticket
+	Lease    time.Duration
+	Keep     time.Duration // Release: how long the key answers Done
+	Fence    int64         // Revoke: the target. Renew: one to adopt, or 0.
+	Start    spec.Instant  // a lease that the Op obtains lasts until Start+Lease at least
+	Deadline spec.Instant
+	Caller   Caller
+	Result
+
+	// Only the lane that carries the Op uses these.
+	reply   Result
+	outcome outcome
+	detour  detour
+
+	// The mutex of the batcher that has the Op guards these.
+	answered  bool
+	touched   bool // an attempt may have changed something
+	attempts  uint8
+	notBefore spec.Instant
+}
+
+// A Caller receives the answer to its Op.
+type Caller interface{ Answer(op *Op) }
+
+// Result is the answer to an Op.
+type Result struct {
+	Status  Status
+	Number  int64         // OK: the fence. Queued: the place, which rises with arrival.
+	Expires time.Duration // Queued: what is left of the holder's lease; negative if unknown
+	Err     error         // Failed
+	State   *State        // Inspect
+}
+
+func failure(err error) Result { return Result{Status: Failed, Err: err} }
+
+// outcome is what an attempt that failed did to Redis.
+type outcome uint8
+
+const (
+	refused outcome = iota // nothing, and trying again will not help
+	offline                // nothing: there was no connection
+	bounced                // nothing, and the next attempt may pass
+	voided                 // it ran, but must not count
+	unknown                // it may have run, or may still
+)
+
+// detour is how an Op reaches its key while a cluster's slots move.
+type detour struct {
+	addr   string // the node that Redis named
+	asking bool
+	moving bool // the slot is migrating
+}
+
+func (op *Op) fail(err error, o outcome) { op.reply, op.outcome = failure(err), o }
+
+// leases says whether the Op obtains or extends a lease.
+func (op *Op) leases() bool { return op.Verb <= Renew }
+
+// urgent says whether the Op serves a lock that exists. Those go first.
+func (op *Op) urgent() bool { return op.Verb >= Check && op.Verb <= Release }
+
+// undo returns the Release, which nobody waits for, of what op acquired.
+func (op *Op) undo() *Op {
+	return &Op{Verb: Release, Ticket: op.Ticket, Lease: op.Lease, Start: spec.Now(), answered: true}
+}
