@@ -1,0 +1,112 @@
+// Package echolock puts a Redis lock around echo v4 routes. For echo v5, use
+// package echolock/echo5.
+//
+//	e.POST("/orders/:id/pay", pay, echolock.New(locker, "order:<param.id>"))
+//
+// Requests that give the same key run one at a time, across every replica. The
+// lock is held until the handler returns, and c.Request().Context() is
+// cancelled if it is lost. A refusal goes to echo's central error handler as an
+// *echo.HTTPError that wraps the cause: 409 when the key is busy, 400 when the
+// request gives no key, and 503 when Redis is unavailable.
+//
+// Add the middleware to a route, to a group or with Use, and never with Pre.
+package echolock
+
+import (
+	"errors"
+
+	"github.com/labstack/echo/v4"
+
+	"github.com/routelock/routelock/core"
+	"github.com/routelock/routelock/internal/guard"
+)
+
+// Config configures NewWithConfig. It needs Locker, and Key or KeyFunc.
+type Config struct {
+	Locker *core.Locker
+
+	// Key is a template, such as "order:<param.id>".
+	Key string
+
+	// Options are the lock's options, such as core.Wait.
+	Options []core.Option
+
+	// Skipper picks requests that run without the lock. See SkipSafeMethods.
+	Skipper func(echo.Context) bool
+
+	// Values feed <ctx.name>. A name that is not here is read with c.Get.
+	Values map[string]func(echo.Context) string
+
+	// KeyFunc gives the keys in place of Key; build them with core.Key. An
+	// error is a 400 if it wraps core.ErrBadKey, and otherwise a 500, unless
+	// it is an *echo.HTTPError.
+	KeyFunc func(echo.Context) ([]string, error)
+
+	// ErrorHandler answers a refusal, or returns an error for echo's central
+	// handler. The default is DefaultErrorHandler.
+	ErrorHandler func(echo.Context, error) error
+
+	// MaxBodyBytes limits a JSON or urlencoded body that the key is read from.
+	// The default is 1 MiB.
+	MaxBodyBytes int64
+
+	// MaxUploadBytes limits a multipart body that the key is read from. The
+	// default is 128 MiB.
+	MaxUploadBytes int64
+}
+
+// New returns middleware that locks the key that template gives for each
+// request. It panics on a bad template or options that conflict.
+func New(locker *core.Locker, template string, opts ...core.Option) echo.MiddlewareFunc {
+	return NewWithConfig(Config{Locker: locker, Key: template, Options: opts})
+}
+
+// NewWithConfig is New with the settings that need echo's own types.
+func NewWithConfig(cfg Config) echo.MiddlewareFunc {
+	g := guard.New("echolock", guard.Config[echo.Context]{
+		Locker: cfg.Locker, Key: cfg.Key, Options: cfg.Options, Values: cfg.Values, KeyFunc: cfg.KeyFunc,
+		MaxBodyBytes: cfg.MaxBodyBytes, MaxUploadBytes: cfg.MaxUploadBytes,
+	})
+	if cfg.ErrorHandler == nil {
+		cfg.ErrorHandler = DefaultErrorHandler
+	}
+	known := new(routes)
+	return func(next echo.HandlerFunc) echo.HandlerFunc {
+		return func(c echo.Context) error {
+			if cfg.Skipper != nil && cfg.Skipper(c) {
+				return next(c)
+			}
+			switch known.match(c) {
+			case unmatched:
+				return next(c)
+			case early:
+				cfg.Locker.Logger().ErrorContext(c.Request().Context(), errEarly.Error(), "template", cfg.Key)
+				return cfg.ErrorHandler(c, errEarly)
+			case matched:
+			}
+			x := &exchange{c: c, next: next}
+			if err := g.Serve(c, x, &x.w); err != nil {
+				return cfg.ErrorHandler(c, guard.Join(err, x.err))
+			}
+			return x.err
+		}
+	}
+}
+
+// DefaultErrorHandler turns a refusal into an *echo.HTTPError, which echo's
+// default handler renders as application/problem+json. A custom ErrorHandler
+// can call it for the errors that it leaves alone.
+func DefaultErrorHandler(c echo.Context, err error) error {
+	if own, ok := errors.AsType[*echo.HTTPError](err); ok && !errors.Is(err, core.ErrLost) {
+		return own // from KeyFunc, or from echo's BodyLimit
+	}
+	problem := guard.Explain(err, c.Response().Header())
+	return &echo.HTTPError{Code: problem.Status, Message: problem, Internal: err}
+}
+
+// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS and TRACE unlocked.
+func SkipSafeMethods(c echo.Context) bool { return guard.Safe(c.Request()) }
+
+// FromContext returns the lock that the handler runs under. It reports false
+// for a request that was skipped, or that runs unlocked by core.FailOpen.
+func FromContext(c echo.Context) (*core.Lock, bool) { return core.FromContext(c.Request().Context()) }

@@ -1,0 +1,244 @@
+// Package guard is the life of a locked request, written once for every
+// framework: read the keys, acquire, run the handler, release, and only then
+// let the response finish. An adapter supplies an Exchange and answers
+// refusals in its framework's way.
+package guard
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/routelock/routelock/core"
+	"github.com/routelock/routelock/internal/key"
+	"github.com/routelock/routelock/internal/spec"
+)
+
+// The default limits on a body that is read for its keys.
+const (
+	DefaultMaxBodyBytes   = 1 << 20
+	DefaultMaxUploadBytes = 128 << 20
+)
+
+// Exchange is one request and its response, as a framework presents them.
+type Exchange interface {
+	Request() *http.Request
+	// Pattern is the route's pattern, or "" before the router has chosen one.
+	Pattern() string
+	// Param is a path parameter as the router gives it, decoded or not.
+	Param(name string) (value string, ok bool)
+	// Value is what earlier middleware stored under name, or nil.
+	Value(name string) any
+	// Next runs the rest of the chain with r and the Writer given to Serve,
+	// and puts the framework's own back, also after a panic. It reports
+	// whether the handler returned or recorded an error.
+	Next(r *http.Request) (failed bool)
+}
+
+// BodyCache is an Exchange whose framework may have set the body aside.
+type BodyCache interface {
+	CachedBody() []byte
+}
+
+// Unrouted is an Exchange that may come before its router has run.
+type Unrouted interface {
+	// ServeMiss sends the router's 404 or 405, if that is the request's due.
+	ServeMiss() bool
+}
+
+// Config is an adapter's Config, for the framework's context type C.
+type Config[C any] struct {
+	Locker         *core.Locker
+	Key            string
+	Options        []core.Option
+	Values         map[string]func(C) string
+	KeyFunc        func(C) ([]string, error)
+	MaxBodyBytes   int64
+	MaxUploadBytes int64
+	// NoStore says that Exchange.Value never has anything.
+	NoStore bool
+}
+
+// Guard locks requests by one Config.
+type Guard[C any] struct {
+	cfg       Config[C]
+	opts      spec.Options
+	templates []template // Key, unless there is a KeyFunc, then each AlsoLock
+
+	mu     sync.RWMutex
+	routes map[routeID][]core.Option
+}
+
+type routeID struct{ method, pattern string }
+
+// New panics, in the adapter's name, if cfg cannot work.
+func New[C any](adapter string, cfg Config[C]) *Guard[C] {
+	g := &Guard[C]{cfg: cfg, opts: spec.Defaults(), routes: map[routeID][]core.Option{}}
+	if err := g.compile(); err != nil {
+		panic(fmt.Errorf("%s: %w", adapter, err))
+	}
+	return g
+}
+
+func (g *Guard[C]) compile() error {
+	cfg := &g.cfg
+	switch {
+	case cfg.Locker == nil:
+		return errors.New("the Locker is nil: pass the one from core.New")
+	case cfg.KeyFunc != nil && cfg.Key != "":
+		return fmt.Errorf("both Key %q and KeyFunc are set: keep one", cfg.Key)
+	case cfg.MaxBodyBytes < 0 || cfg.MaxUploadBytes < 0:
+		return errors.New("MaxBodyBytes and MaxUploadBytes may not be negative: use 0 for the default")
+	}
+	cfg.MaxBodyBytes = cmp.Or(cfg.MaxBodyBytes, DefaultMaxBodyBytes)
+	cfg.MaxUploadBytes = cmp.Or(cfg.MaxUploadBytes, DefaultMaxUploadBytes)
+	if err := cfg.Locker.Validate(cfg.Options...); err != nil {
+		return fmt.Errorf("options of %q: %w", cmp.Or(cfg.Key, "KeyFunc"), err)
+	}
+	for _, option := range cfg.Options {
+		option(&g.opts)
+	}
+	sources := g.opts.Also
+	if cfg.KeyFunc == nil {
+		sources = slices.Concat([]string{cfg.Key}, sources)
+	}
+	g.opts.Also, g.opts.Label = nil, cmp.Or(g.opts.Label, cfg.Key)
+
+	reads := map[key.Source]bool{}
+	for _, source := range sources {
+		t, err := compile(source)
+		if err != nil {
+			return err
+		}
+		for _, f := range t.fields {
+			reads[f.Source] = true
+			if f.Source == key.Ctx && cfg.NoStore && cfg.Values[f.Name] == nil {
+				return fmt.Errorf("template %q: nothing feeds <%s>: add %q to Config.Values", source, f, f.Name)
+			}
+		}
+		g.templates = append(g.templates, t)
+	}
+	if reads[key.JSON] && reads[key.Form] {
+		return fmt.Errorf("templates %q: a body is JSON or a form, not both: use KeyFunc to accept either", sources)
+	}
+	return nil
+}
+
+// Serve runs x's handler under the lock. An error is a refusal that the
+// adapter has yet to answer: nothing has been written.
+func (g *Guard[C]) Serve(c C, x Exchange, w *Writer) error {
+	in := input{x: x, r: x.Request(), maxBody: g.cfg.MaxBodyBytes, maxUpload: g.cfg.MaxUploadBytes}
+	defer in.close()
+	lock, err := g.acquire(c, &in)
+	if err == nil {
+		return run(lock, x, w)
+	}
+	if router, ok := x.(Unrouted); ok && router.ServeMiss() {
+		return nil
+	}
+	if classify(err) == &internalError {
+		g.cfg.Locker.Logger().ErrorContext(in.r.Context(), "routelock: cannot lock the route",
+			"route", routeName(routeOf(x)), "template", g.cfg.Key, "error", err)
+	}
+	return err
+}
+
+func (g *Guard[C]) acquire(c C, in *input) (*core.Lock, error) {
+	first, also, err := g.keys(c, in)
+	if err != nil {
+		return nil, err
+	}
+	opts := g.options(routeOf(in.x))
+	if len(also) > 0 {
+		opts = []core.Option{opts[0], func(o *spec.Options) { o.Also = also }}
+	}
+	if g.opts.Wait > 0 {
+		in.readAhead()
+	}
+	ctx := in.r.Context()
+	lock, err := g.cfg.Locker.Acquire(ctx, first, opts...)
+	if err == nil && ctx.Err() != nil { // the client left as its turn came
+		_ = lock.Release() // the engine logs a failure
+		return nil, ctx.Err()
+	}
+	return lock, err
+}
+
+// run returns ErrLost if the lock was lost and the handler gave no answer.
+func run(lock *core.Lock, x Exchange, w *Writer) (err error) {
+	outer := x.Request()
+	inner := outer.WithContext(lock.Context())
+	defer func() {
+		handBack(outer, inner)
+		w.hold()
+		lost := lock.Release()
+		w.finish()
+		if w.Code == 0 && errors.Is(lost, core.ErrLost) {
+			err = lost
+		}
+	}()
+	failed := x.Next(inner)
+	// Silence after a cancellation is a handler that gave up, not a 200.
+	gaveUp := w.Code == 0 && inner.Context().Err() != nil
+	if !failed && !gaveUp && w.Code < http.StatusBadRequest {
+		lock.Succeed()
+	}
+	return nil
+}
+
+// handBack gives what the chain did to its copy to the request that the server
+// and outer middleware hold. The server removes that one's multipart files.
+func handBack(outer, inner *http.Request) {
+	if inner.Form != nil {
+		outer.Form, outer.PostForm, outer.MultipartForm = inner.Form, inner.PostForm, inner.MultipartForm
+	}
+	if inner.Pattern != outer.Pattern {
+		outer.Pattern = inner.Pattern
+	}
+}
+
+// options returns the one Option for a route, built on its first request.
+func (g *Guard[C]) options(id routeID) []core.Option {
+	g.mu.RLock()
+	opts := g.routes[id]
+	g.mu.RUnlock()
+	if opts == nil {
+		resolved := g.opts
+		resolved.Route = routeName(id)
+		resolved.Label = cmp.Or(resolved.Label, resolved.Route)
+		opts = []core.Option{func(o *spec.Options) { *o = resolved }}
+		g.mu.Lock()
+		g.routes[id] = opts
+		g.mu.Unlock()
+	}
+	return opts
+}
+
+// Methods are the standard HTTP methods, the safe ones first.
+var Methods = []string{
+	http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace,
+	http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodConnect,
+}
+
+// Safe reports whether r's method is read-only by definition.
+func Safe(r *http.Request) bool { return slices.Contains(Methods[:4], r.Method) }
+
+// routeOf has few values, whatever methods clients make up.
+func routeOf(x Exchange) routeID {
+	id := routeID{x.Request().Method, x.Pattern()}
+	if !slices.Contains(Methods, id.method) {
+		id.method = "OTHER"
+	}
+	return id
+}
+
+func routeName(id routeID) string {
+	if before, _, _ := strings.Cut(id.pattern, "/"); strings.ContainsAny(before, " \t") {
+		return id.pattern // a ServeMux pattern that names its method
+	}
+	return strings.TrimSpace(id.method + " " + id.pattern)
+}

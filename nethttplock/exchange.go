@@ -1,0 +1,74 @@
+package nethttplock
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/go-chi/chi/v5"
+
+	"github.com/routelock/routelock/internal/guard"
+)
+
+type exchange struct {
+	r       *http.Request
+	next    http.Handler
+	pattern string
+	w       guard.Writer
+}
+
+func (x *exchange) Request() *http.Request { return x.r }
+func (x *exchange) Pattern() string        { return x.pattern }
+func (x *exchange) Value(string) any       { return nil }
+
+// Param tells an empty parameter from one that the route lacks by the pattern.
+func (x *exchange) Param(name string) (string, bool) {
+	value, pattern := x.r.PathValue(name), x.r.Pattern
+	return value, value != "" || name == "*" && strings.HasSuffix(pattern, "*") ||
+		slices.ContainsFunc([]string{"}", ":", "..."}, func(end string) bool { return strings.Contains(pattern, "{"+name+end) })
+}
+
+func (x *exchange) Next(r *http.Request) bool {
+	x.next.ServeHTTP(&x.w, r)
+	return false
+}
+
+// ServeMiss keeps chi's 404 and 405 from becoming refusals. A chi router runs
+// its Use middleware before it matches, and later middleware may still change
+// the path. So a request that seems to match nothing is never passed on
+// unlocked: only in place of a refusal does it get the router's own answer.
+func (x *exchange) ServeMiss() bool {
+	r, w := x.r, x.w.To
+	state := chi.RouteContext(r.Context())
+	if state == nil {
+		return false
+	}
+	routes, method, path := state.Routes, cmp.Or(state.RouteMethod, r.Method), cmp.Or(r.URL.RawPath, r.URL.Path)
+	matches := func(method string) bool { return routes.Match(chi.NewRouteContext(), method, path) }
+	if routes == nil || matches(method) {
+		return false
+	}
+	for _, pattern := range state.RoutePatterns { // down to the sub-router that is running
+		all := routes.Routes()
+		i := slices.IndexFunc(all, func(route chi.Route) bool { return route.Pattern == pattern })
+		if i < 0 || all[i].SubRoutes == nil {
+			return false
+		}
+		routes = all[i].SubRoutes
+	}
+	path = cmp.Or(state.RoutePath, path)
+	mux, ok := routes.(*chi.Mux)
+	if !ok || matches(method) {
+		return false
+	}
+	answer := mux.NotFoundHandler()
+	for _, other := range guard.Methods {
+		if matches(other) {
+			w.Header().Add("Allow", other)
+			answer = mux.MethodNotAllowedHandler()
+		}
+	}
+	answer.ServeHTTP(w, r)
+	return true
+}
