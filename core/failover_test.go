@@ -1,0 +1,316 @@
+package core_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/routelock/routelock/core"
+	"github.com/routelock/routelock/internal/redistest"
+)
+
+// sitsOut restarts a server under a holder. The holder must learn of it long
+// before its next renewal, and nobody may enter before its lease could end.
+func (w *world) sitsOut(key string, restart func()) {
+	w.Helper()
+	const ttl = 5 * time.Second
+	holder, idle := w.warm(), w.locker()
+	w.inspect(idle, key) // it has been running, but has never held a lock
+	asked := time.Now()
+	lock := w.hold(holder, key, core.TTL(ttl))
+	restart()
+
+	w.until("the idle locker sees the restart", func() bool {
+		_, err := idle.Acquire(background, key, core.TTL(ttl))
+		w.is(err, core.ErrUnavailable)
+		return strings.Contains(err.Error(), "lost its data")
+	})
+	w.refused(core.ErrUnavailable, idle, key, core.FailOpen(), core.TTL(ttl))
+	w.loses(lock)
+	next := w.eventuallyHold(idle, key, core.TTL(ttl))
+	if time.Since(asked) < ttl || next.Fence() <= lock.Fence() {
+		w.Fatalf("fence %d after %d, granted %v later", next.Fence(), lock.Fence(), time.Since(asked))
+	}
+}
+
+func TestRestartIsSatOut(t *testing.T) {
+	r := newRig(t)
+	r.sitsOut("k", r.server.Restart)
+}
+
+func TestClusterRestartIsSatOut(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w := single(cluster.Client()).world(t)
+	w.sitsOut("k", cluster.MasterFor(w.prefix+"k").Restart)
+}
+
+func TestHoldersLearnOfARestartAtOnce(t *testing.T) {
+	r := newRig(t)
+	l := r.warm()
+	lock, waiter := r.hold(l, "k", longTTL), r.join(l, "k", longTTL, core.FailOpen())
+	r.server.Restart()
+	r.loses(lock)
+	r.result(waiter, core.ErrUnavailable)
+
+	// The word spreads to a process that starts now, and to shorter leases.
+	r.until("the restart is on record", func() bool { return r.clients[0].Exists(background, r.prefix+"%rl:closed").Val() == 1 })
+	r.refused(core.ErrUnavailable, r.locker(), "k", core.TTL(shortTTL))
+}
+
+func TestRestartFromAnOldSnapshotIsNoticed(t *testing.T) {
+	r := newRig(t)
+	l := r.warm()
+	r.each("save")
+	lock := r.hold(l, "k", longTTL)
+	r.server.Restart()
+	r.loses(lock)
+	r.refused(core.ErrUnavailable, l, "k")
+}
+
+func TestRestartThatKeepsItsDataKeepsItsLocks(t *testing.T) {
+	r := newRig(t, "--appendonly", "yes", "--appendfsync", "always")
+	l := r.warm()
+	lock := r.hold(l, "k", longTTL)
+	r.server.Restart()
+	r.eventuallyHold(l, "other")
+	r.refused(core.ErrBusy, r.locker(), "k")
+	r.is(lock.Release(), nil)
+}
+
+func TestServerWithoutReplicasPaysNothing(t *testing.T) {
+	r := newRig(t)
+	waits := r.proxy.Count("\r\nwait\r\n")
+	if r.proxied.warm(); waits() > 0 {
+		t.Fatalf("%d WAITs", waits())
+	}
+}
+
+func TestReplicaMustAcknowledge(t *testing.T) {
+	r := newRig(t)
+	replica := redistest.Replica(t, r.server)
+	timeout := core.WithTimeout(time.Second)
+	auto, strict, off := r.warm(timeout), r.warm(timeout, core.WithReplicas(1)), r.warm(core.WithReplicas(0))
+	renewing := r.hold(auto, "renewing", core.TTL(shortTTL))
+	if replica.Client().Exists(background, r.prefix+"renewing").Val() != 1 {
+		t.Fatal("the grant counted before the replica had it")
+	}
+	handed := r.hold(off, "handed")
+	waiter := r.join(auto, "handed", core.TTL(3*time.Second))
+
+	replica.Freeze()
+	r.is(handed.Release(), nil)
+	r.refused(core.ErrUnavailable, auto, "k", longTTL)
+	r.eventuallyHold(off, "k") // it was undone
+	r.loses(renewing)
+	r.result(waiter, core.ErrUnavailable)
+
+	replica.Kill()
+	r.eventuallyHold(auto, "alone")
+	r.refused(core.ErrUnavailable, strict, "strict")
+}
+
+// survivesFailover kills the master of a held key.
+func (w *world) survivesFailover(master *redistest.Server) {
+	w.Helper()
+	a, b := w.warm(core.WithTimeout(time.Second)), w.warm(core.WithTimeout(time.Second))
+	lock, waiter := w.eventuallyHold(a, "{k}", longTTL), w.join(b, "{k}", longTTL, core.Wait(time.Hour))
+	master.Kill()
+	w.eventuallyHold(b, "{k}other")
+	w.eventuallyHold(a, "{k}third")
+	w.stillWaits(waiter)
+	w.is(lock.Release(), nil)
+	if next := w.result(waiter, nil); next.Fence() <= lock.Fence() {
+		w.Fatalf("fence %d after %d", next.Fence(), lock.Fence())
+	}
+}
+
+func TestSentinelFailoverKeepsLocks(t *testing.T) {
+	t.Parallel()
+	set := redistest.Sentinel(t)
+	single(set.Client()).world(t).survivesFailover(set.Master())
+}
+
+func TestClusterFailoverKeepsLocks(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 1)
+	single(cluster.Client()).world(t).survivesFailover(cluster.MasterFor("{k}"))
+}
+
+func TestSlotMigratesUnderHeldLocks(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w := single(cluster.Client()).world(t)
+	a, b, ttl := w.warm(), w.warm(), core.TTL(2*shortTTL)
+	stays, moves, freed := w.hold(a, "{k}stays", ttl), w.hold(a, "{k}moves", ttl), w.hold(a, "{k}freed", longTTL)
+	reader, waiter := w.hold(a, "{r}", ttl, core.Shared()), w.join(b, "{r}", ttl)
+
+	// Exclusive holders outlast a slot that is stuck half way.
+	migration := cluster.BeginMigration("{k}")
+	migration.MoveKeys(w.prefix + "{k}moves")
+	readers := cluster.BeginMigration("{r}")
+	w.keeps(moves, 3*shortTTL)
+	w.is(freed.Release(), nil)
+	late := w.start(background, b, "{k}stays")
+	readers.MoveKeys()
+	w.keeps(reader, 3*shortTTL)
+	migration.Finish()
+	readers.Finish()
+
+	w.hold(b, "{k}freed")
+	w.stillWaits(waiter)
+	w.stillWaits(late)
+	w.is(errors.Join(stays.Release(), moves.Release(), reader.Release()), nil)
+	w.result(late, nil)
+	if next := w.result(waiter, nil); next.Fence() <= reader.Fence() {
+		t.Fatalf("fence %d after %d", next.Fence(), reader.Fence())
+	}
+}
+
+func TestStalledShardHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w := single(cluster.Client()).world(t)
+	l, stalled := w.warm(), cluster.Nodes[0]
+	var lost, kept []*core.Lock
+	for i := range 20 {
+		key := fmt.Sprint("k", i)
+		if lock := w.hold(l, key, core.TTL(shortTTL)); cluster.MasterFor(w.prefix+key) == stalled {
+			lost = append(lost, lock)
+		} else {
+			kept = append(kept, lock)
+		}
+	}
+	stalled.Freeze()
+	defer stalled.Thaw()
+	w.loses(lost[0])
+	w.keeps(kept[0], 2*shortTTL)
+	for _, lock := range kept {
+		w.is(lock.Release(), nil)
+	}
+}
+
+func TestQuorumNeedsOnlyAMajority(t *testing.T) {
+	t.Parallel()
+	servers := threeServers(t)
+	w := quorumOf(servers...).world(t)
+	a, b := w.warm(), w.warm(core.WithTimeout(500*time.Millisecond))
+	servers[0].Freeze()
+	var lock *core.Lock
+	w.beatsTheClientTimeout(func() {
+		w.is(w.hold(a, "k", longTTL).Release(), nil)
+		lock = w.hold(a, "k", core.TTL(shortTTL))
+	})
+	w.keeps(lock, shortTTL*3/2)
+	w.refused(core.ErrBusy, b, "k")
+
+	servers[1].Freeze()
+	w.refused(core.ErrUnavailable, b, "partial", longTTL)
+	w.loses(lock)
+	servers[0].Thaw()
+	servers[1].Thaw()
+	w.is(lock.Release(), core.ErrLost)
+	w.until("the partial grants are gone", func() bool {
+		return !strings.Contains(strings.Join(w.leftovers(), " ")+" ", w.prefix+"partial ")
+	})
+}
+
+func TestQuorumFencesRiseAcrossMajorities(t *testing.T) {
+	t.Parallel()
+	servers := threeServers(t)
+	w := quorumOf(servers...).world(t)
+	ahead := time.Now().Add(time.Hour).UnixMicro()
+	w.is(w.clients[0].Set(background, w.prefix+"%rl:clock", fmt.Sprint(ahead, "", ahead)[:16]+fmt.Sprint(ahead), 0).Err(), nil)
+	servers[2].Freeze()
+	first := w.hold(w.locker(), "k")
+	w.is(first.Release(), nil)
+	servers[2].Thaw()
+	servers[0].Kill()
+	if next := w.eventuallyHold(w.locker(), "k"); first.Fence() <= ahead || next.Fence() <= first.Fence() {
+		t.Fatalf("fence %d after %d, with one clock at %d", next.Fence(), first.Fence(), ahead)
+	}
+}
+
+func TestRestartedQuorumNodeSitsOut(t *testing.T) {
+	t.Parallel()
+	servers := threeServers(t)
+	w := quorumOf(servers...).world(t)
+	a, b := w.warm(), w.warm()
+	w.inspect(b, "k")
+	w.is(w.clients[2].Set(background, w.prefix+"k", "theirs", 0).Err(), nil)
+	w.hold(a, "k", longTTL) // on nodes 0 and 1
+	w.is(w.clients[2].Del(background, w.prefix+"k").Err(), nil)
+
+	servers[1].Restart()
+	w.until("it has been told", func() bool { return w.clients[1].Exists(background, w.prefix+"%rl:closed").Val() == 1 })
+	w.refused(core.ErrBusy, b, "k") // nodes 1 and 2 would be a majority
+	w.hold(b, "other")
+}
+
+// aclLine is the rule set that docs/design.md gives.
+const aclLine = "~lock:* &lock:* +@read +@write +@scripting +@pubsub +@connection +time +wait -@dangerous"
+
+func TestConfinedUser(t *testing.T) {
+	for name, rules := range map[string]string{"channels": aclLine, "no channels": strings.Replace(aclLine, "&lock:*", "resetchannels", 1)} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			replica := redistest.Replica(t, r.server)
+			command := []any{"acl", "setuser", "shop", "on", ">secret", "resetchannels"}
+			for _, rule := range strings.Fields(rules) {
+				command = append(command, rule)
+			}
+			r.each(command...)
+			client := redis.NewClient(&redis.Options{Addr: r.server.Addr, Username: "shop", Password: "secret"})
+			defer client.Close()
+			w := r.via(client)
+			w.prefix = "lock:"
+			w.handsOff()
+
+			// It cannot ask INFO, and still finds the replica.
+			l := w.warm(core.WithTimeout(time.Second))
+			r.until("a grant waits for the replica", func() bool {
+				replica.Freeze()
+				defer replica.Thaw()
+				return errors.Is(l.Do(background, "k2", func(context.Context) error { return nil }), core.ErrUnavailable)
+			})
+		})
+	}
+}
+
+func TestTLS(t *testing.T) {
+	t.Parallel()
+	single(redistest.RealTLS(t).Client()).world(t).handsOff()
+}
+
+// handsOff uses each kind of Redis command that a Locker sends.
+func (w *world) handsOff() {
+	w.Helper()
+	a, b := w.warm(), w.warm()
+	lock := w.hold(a, "k", core.Shared(), core.TTL(shortTTL))
+	waiter := w.join(b, "k", core.TTL(shortTTL))
+	w.keeps(lock, shortTTL)
+	w.is(lock.Release(), nil)
+	next := w.result(waiter, nil)
+	for info, err := range a.List(background, "k") {
+		w.is(err, nil)
+		w.is(a.Revoke(background, info.Key, info.Holders[0].Fence), nil)
+	}
+	w.loses(next)
+	w.is(next.Release(), core.ErrLost)
+}
+
+func TestEvictionPolicyIsLoggedOnce(t *testing.T) {
+	r := newRig(t, "--maxmemory-policy", "volatile-lru")
+	var log logbook
+	r.proxied.warm(log.setting())
+	beats := r.proxy.Count("replication")
+	r.until("two more heartbeats", func() bool { return beats() >= 3 })
+	if log.count("volatile-lru") != 1 {
+		t.Fatalf("%d log lines", log.count("volatile-lru"))
+	}
+}

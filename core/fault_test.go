@@ -1,0 +1,346 @@
+package core_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/routelock/routelock/core"
+	"github.com/routelock/routelock/internal/redistest"
+)
+
+// A rig is a real server that is reached directly, and also through a proxy.
+type rig struct {
+	*world
+	server  *redistest.Server
+	proxy   *redistest.FaultProxy
+	proxied *world
+}
+
+func newRig(t *testing.T, args ...string) rig {
+	t.Parallel()
+	server := redistest.Real(t, args...)
+	w := single(server.Client()).world(t)
+	proxy := redistest.Proxy(t, server.Addr)
+	return rig{w, server, proxy, w.via(dial(t, proxy.Addr))}
+}
+
+// The Redis client's own timeout is 5 s. A call that returns before then has
+// kept its own deadline, without this being a test of speed.
+func (w *world) beatsTheClientTimeout(f func()) {
+	w.Helper()
+	start := time.Now()
+	if f(); time.Since(start) >= 4*time.Second {
+		w.Fatalf("took %v", time.Since(start))
+	}
+}
+
+func TestLostAcquireReplyIsRetried(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	for _, kind := range []core.Option{core.MaxHolders(1), core.MaxHolders(2)} {
+		dropped := r.proxy.DropReply("order")
+		lock := r.hold(l, "order", kind, core.TTL(shortTTL))
+		r.closes(dropped)
+		if info := r.inspect(l, "order"); len(info.Holders) != 1 || info.Holders[0].Fence != lock.Fence() {
+			t.Fatalf("%+v, want the one grant %d", info, lock.Fence())
+		}
+		r.is(lock.Release(), nil)
+	}
+	r.empties()
+}
+
+func TestLostEnqueueReplyKeepsOnePlace(t *testing.T) {
+	r := newRig(t)
+	l, direct := r.proxied.warm(), r.locker()
+	lock := r.hold(direct, "order")
+	dropped := r.proxy.DropReply("order")
+	waiter := r.join(l, "order")
+	r.closes(dropped)
+	if info := r.inspect(direct, "order"); info.Waiters != 1 {
+		t.Fatalf("%+v", info)
+	}
+	r.is(lock.Release(), nil)
+	r.result(waiter, nil)
+}
+
+func TestUnansweredAcquireIsUndone(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm(core.WithTimeout(500 * time.Millisecond))
+	silenced := r.proxy.SilenceReply("order")
+	r.refused(core.ErrUnavailable, l, "order", longTTL)
+	r.closes(silenced)
+	r.eventuallyHold(r.locker(), "order")
+}
+
+func TestUndoStopsAnAcquireThatItOvertook(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm(core.WithTimeout(500 * time.Millisecond))
+	caught, deliver := r.proxy.Hold("order")
+	r.refused(core.ErrUnavailable, l, "order", longTTL)
+	r.closes(caught)
+	r.until("the undo has arrived", func() bool { return len(r.leftovers()) > 0 })
+	deliver()
+	r.hold(r.locker(), "order")
+}
+
+func TestLostReleaseReplyIsNoLoss(t *testing.T) {
+	r := newRig(t)
+	l, direct := r.proxied.warm(), r.locker()
+	lock := r.hold(l, "order", longTTL)
+	waiter := r.join(direct, "order")
+	dropped := r.proxy.DropReply("order")
+	r.is(lock.Release(), nil)
+	r.closes(dropped)
+	r.is(r.result(waiter, nil).Release(), nil) // the repeated release spared it
+}
+
+func TestLateReleaseSparesTheNextHolder(t *testing.T) {
+	r := newRig(t)
+	var log logbook
+	lock := r.hold(r.proxied.warm(core.WithTimeout(500*time.Millisecond), log.setting()), "order", longTTL)
+	_, deliver := r.proxy.Hold("order")
+	r.is(lock.Release(), core.ErrUnavailable)
+	next := r.hold(r.locker(), "order", core.Wait(patience)) // the release was sent again
+	deliver()
+	r.is(next.Release(), nil)
+	if log.count("release failed") != 1 {
+		t.Error("the failed release was not logged")
+	}
+}
+
+func TestLateRenewalRevivesNothing(t *testing.T) {
+	r := newRig(t)
+	for _, kind := range []core.Option{core.MaxHolders(1), core.Shared()} {
+		lock := r.hold(r.proxied.warm(), "order", core.TTL(shortTTL), kind)
+		caught, deliver := r.proxy.Hold("order")
+		r.closes(caught)
+		r.keeps(lock, shortTTL*3/2) // it rides out the attempt that hangs
+		r.is(lock.Release(), nil)
+		deliver()
+		if left := r.leftovers(); len(left) > 0 {
+			t.Fatalf("left behind: %q", left)
+		}
+	}
+}
+
+func TestAcquireDoesNotOvertakeOwnRelease(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	lock := r.hold(l, "order")
+	caught, deliver := r.proxy.Hold("order")
+	go lock.Release()
+	r.closes(caught)
+	before := core.Footprint(l)
+	next := r.start(background, l, "order", core.Wait(0))
+	r.until("it has asked", func() bool { return core.Footprint(l) > before })
+	r.hold(l, "other") // a later acquire has been to Redis and back
+	deliver()
+	r.result(next, nil)
+}
+
+func TestFrozenServer(t *testing.T) {
+	r := newRig(t)
+	patient, hasty := r.warm(), r.warm(core.WithTimeout(500*time.Millisecond))
+	held := r.hold(hasty, "held", longTTL)
+	r.server.Freeze()
+	r.beatsTheClientTimeout(func() {
+		ctx, cancel := context.WithTimeout(background, 200*time.Millisecond)
+		defer cancel()
+		_, err := patient.Acquire(ctx, "a", longTTL, core.FailOpen())
+		r.is(err, context.DeadlineExceeded)
+		r.is(err, core.ErrUnavailable)
+	})
+	r.beatsTheClientTimeout(func() { r.refused(core.ErrUnavailable, hasty, "b", longTTL, core.Wait(time.Hour)) })
+	r.beatsTheClientTimeout(func() { r.is(held.Release(), core.ErrUnavailable) })
+	r.server.Thaw()
+	for _, key := range []string{"a", "b", "held"} {
+		r.eventuallyHold(hasty, key)
+	}
+}
+
+func TestOutageShedsAcquires(t *testing.T) {
+	r := newRig(t)
+	var log logbook
+	l := r.proxied.warm(core.WithTimeout(500*time.Millisecond), log.setting())
+	r.server.Freeze()
+	r.refused(core.ErrUnavailable, l, "first")
+	sent := r.proxy.Count("order")
+	var wg sync.WaitGroup
+	for i := range 200 {
+		wg.Go(func() {
+			if _, err := l.Acquire(background, fmt.Sprint("order:", i)); !errors.Is(err, core.ErrUnavailable) {
+				t.Errorf("error = %v", err)
+			}
+		})
+	}
+	wg.Wait()
+	if sent() > 10 || log.count("Redis is unavailable") != 1 {
+		t.Errorf("%d requests and %d log lines for 200 acquires", sent(), log.count("Redis is unavailable"))
+	}
+	r.server.Thaw()
+	r.eventuallyHold(l, "order:1")
+}
+
+func TestCutOffHolderIsCancelledBeforeItsSuccessorEnters(t *testing.T) {
+	r := newRig(t)
+	var log logbook
+	l := r.proxied.warm(core.WithTimeout(500*time.Millisecond), log.setting())
+	locks := []*core.Lock{r.hold(l, "a", core.TTL(shortTTL)), r.hold(l, "b", core.TTL(shortTTL), core.Shared())}
+	done := []<-chan struct{}{locks[0].Context().Done(), locks[1].Context().Done()}
+	r.proxy.Cut()
+	for i, lock := range locks {
+		next := r.hold(r.locker(), lock.Key(), core.Wait(patience))
+		select {
+		case <-done[i]:
+		default:
+			t.Fatalf("%s has two holders", lock.Key())
+		}
+		r.is(context.Cause(lock.Context()), core.ErrLost)
+		if next.Fence() <= lock.Fence() {
+			t.Fatalf("fence %d after %d", next.Fence(), lock.Fence())
+		}
+	}
+	r.until("the losses are logged", func() bool { return log.count("lock lost") == 2 })
+	r.proxy.Heal()
+	r.is(locks[0].Release(), core.ErrLost)
+	r.refused(core.ErrBusy, r.locker(), "a")
+}
+
+func TestDeadWaitersCostOneTTL(t *testing.T) {
+	r := newRig(t)
+	dying, direct := r.proxied.warm(core.WithTimeout(500*time.Millisecond)), r.locker()
+	lock := r.hold(direct, "k")
+	var dead []*attempt
+	for range 100 {
+		dead = append(dead, r.join(dying, "k", core.TTL(shortTTL)))
+	}
+	alive := r.join(direct, "k", core.Wait(20*shortTTL))
+	r.proxy.Cut()
+	r.is(lock.Release(), nil)
+	r.result(alive, nil)
+	for _, waiter := range dead {
+		r.result(waiter, core.ErrUnavailable)
+	}
+}
+
+func TestHandOffNeedsNoRequestFromTheWaiter(t *testing.T) {
+	r := newRig(t)
+	l, lock := r.proxied.warm(), r.hold(r.locker(), "order")
+	r.until("it has subscribed", func() bool { return len(r.clients[0].PubSubChannels(background, "*").Val()) == 2 })
+	caught, deliver := r.proxy.Hold("keep ") // its polls get nowhere
+	defer deliver()
+	waiter := r.join(l, "order", longTTL)
+	r.closes(caught)
+	r.is(lock.Release(), nil)
+	r.result(waiter, nil)
+}
+
+func TestWaitersSurviveTheirSubscription(t *testing.T) {
+	r := newRig(t)
+	l, direct := r.proxied.warm(core.WithTimeout(time.Second)), r.locker()
+	for _, fault := range []func(){r.proxy.CloseSubscribers, r.proxy.SilenceSubscribers} {
+		r.until("it has subscribed", func() bool { return r.proxy.Subscribers() == 1 })
+		lock := r.hold(direct, "k")
+		waiters := []*attempt{r.join(l, "k", longTTL), r.join(l, "k", longTTL, core.Shared()), r.join(l, "k", longTTL, core.Shared())}
+		fault()
+		r.is(lock.Release(), nil)
+		r.is(r.result(waiters[0], nil).Release(), nil)
+		r.result(waiters[2], nil)
+		r.is(errors.Join(r.result(waiters[1], nil).Release(), waiters[2].lock.Release()), nil)
+	}
+	subscriptions := r.proxy.Count("subscribe")
+	r.until("the silent connection is replaced", func() bool { return subscriptions() > 0 })
+}
+
+func TestScriptFlush(t *testing.T) {
+	r := newRig(t)
+	l := r.warm()
+	lock := r.hold(l, "k", core.TTL(shortTTL))
+	r.each("script", "flush")
+	r.keeps(lock, shortTTL*3/2)
+	r.each("script", "flush")
+	waiter := r.join(l, "k")
+	r.each("script", "flush")
+	r.is(lock.Release(), nil)
+	r.result(waiter, nil)
+}
+
+func TestOneBadKeyFailsAlone(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	r.each("hset", r.prefix+"k:0", "a", "b")
+	r.proxy.SetDelay(20 * time.Millisecond) // so that they share batches
+	var attempts []*attempt
+	for i := range 50 {
+		attempts = append(attempts, r.start(background, l, fmt.Sprint("k:", i)))
+	}
+	if r.result(attempts[0], core.ErrUnavailable); !strings.Contains(attempts[0].err.Error(), "WRONGTYPE") {
+		t.Errorf("%v does not name the cause", attempts[0].err)
+	}
+	for _, a := range attempts[1:] {
+		r.result(a, nil)
+	}
+}
+
+func TestFullServerStillRenewsAndReleases(t *testing.T) {
+	r := newRig(t)
+	l := r.warm()
+	lock, reader := r.hold(l, "k", core.TTL(shortTTL)), r.hold(l, "read", core.TTL(shortTTL), core.Shared())
+	waiter := r.join(l, "k", core.KeepOnSuccess(time.Hour))
+	r.each("config", "set", "maxmemory", 1)
+	r.until("it refuses new locks", func() bool {
+		err := l.Do(background, "new", func(context.Context) error { return nil })
+		return errors.Is(err, core.ErrUnavailable) && strings.Contains(err.Error(), "OOM")
+	})
+	r.keeps(lock, shortTTL*3/2)
+	r.is(errors.Join(reader.Release(), lock.Release()), nil)
+	next := r.result(waiter, nil)
+	next.Succeed()
+	r.is(next.Release(), nil)
+	r.refused(core.ErrDone, l, "k")
+}
+
+func TestRoundTripsAreShared(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	sent := r.proxy.Count("item:")
+	lock := r.hold(l, "item:0", items(1000)...)
+	if sent() > 50 {
+		t.Errorf("1,000 keys took %d requests", sent())
+	}
+	before := sent()
+	for range 100 {
+		r.refused(core.ErrBusy, l, "item:7")
+	}
+	if sent() != before {
+		t.Errorf("refusing its own key took %d requests", sent()-before)
+	}
+	r.is(lock.Release(), nil)
+}
+
+func TestRedisDownAtStart(t *testing.T) {
+	r := newRig(t)
+	r.server.Kill()
+	var log logbook
+	l := r.locker(core.WithTimeout(500*time.Millisecond), log.setting())
+	r.refused(core.ErrUnavailable, l, "k")
+	for range 3 {
+		r.is(l.Do(background, "k", func(ctx context.Context) error {
+			if _, locked := core.FromContext(ctx); locked {
+				t.Error("FromContext reports a lock that failed open")
+			}
+			return ctx.Err()
+		}, core.FailOpen()), nil)
+	}
+	if log.count("failing open") != 1 {
+		t.Errorf("%d log lines", log.count("failing open"))
+	}
+	r.server.Start()
+	r.eventuallyHold(l, "k", longTTL) // with no sitting out: it never saw any data
+	r.refused(core.ErrBusy, r.locker(), "k", core.FailOpen())
+}
