@@ -133,7 +133,7 @@ func TestAcquireDoesNotOvertakeOwnRelease(t *testing.T) {
 	l := r.proxied.warm()
 	lock := r.hold(l, "order")
 	caught, deliver := r.proxy.Hold("order")
-	go lock.Release()
+	go func() { _ = lock.Release() }()
 	r.closes(caught)
 	before := core.Footprint(l)
 	next := r.start(background, l, "order", core.Wait(0))

@@ -592,7 +592,8 @@ func lists(w *world) {
 			w.Errorf("%d keys under %q, want %d", len(got), prefix, len(want))
 		}
 	}
-	for range l.List(background, "") {
+	for _, err := range l.List(background, "") {
+		w.is(err, nil)
 		break // the iterator must stop
 	}
 }

@@ -28,11 +28,12 @@ func (n *node) beat(ctx context.Context) {
 	for warned := false; ; {
 		rest, err := heartbeat, n.survey()
 		n.away.Store(err != nil)
-		if errors.Is(err, redis.ErrClosed) {
+		switch {
+		case errors.Is(err, redis.ErrClosed):
 			return
-		} else if err != nil {
+		case err != nil:
 			rest = retryPause
-		} else if !warned {
+		case !warned:
 			warned = true
 			n.warnOfEviction(ctx)
 		}

@@ -46,7 +46,7 @@ func newLayout(prefix string, cluster bool) (*layout, error) {
 		return nil, fmt.Errorf("routelock: the prefix %q contains %q, which is reserved", prefix, spec.Reserved)
 	}
 	if cluster && strings.Contains(prefix, "{") && hashTag(prefix) == prefix {
-		return nil, fmt.Errorf("routelock: on a cluster, a { in the prefix %q must open a whole hash tag, such as {locks}:", prefix)
+		return nil, fmt.Errorf("routelock: on a cluster, a { in the prefix %q must open a whole hash tag, as in {locks}", prefix)
 	}
 	host, _ := os.Hostname() // only shown to operators, so "" will do
 	return &layout{
