@@ -16,3 +16,10 @@ func Footprint(l *Locker) int {
 	defer l.mu.Unlock()
 	return l.claims + l.holding + len(l.latest) + len(l.lines) + len(l.waiting) + len(l.schedule)
 }
+
+// SilenceAlarm keeps the Locker from renewing or cancelling on its own.
+func SilenceAlarm(l *Locker) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.alarm.Clear()
+}

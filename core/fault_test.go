@@ -344,3 +344,25 @@ func TestRedisDownAtStart(t *testing.T) {
 	r.eventuallyHold(l, "k", longTTL) // with no sitting out: it never saw any data
 	r.refused(core.ErrBusy, r.locker(), "k", core.FailOpen())
 }
+
+func TestNewcomerWaitsBehindThoseWhoHaveNotHeard(t *testing.T) {
+	r := newRig(t)
+	l, direct := r.proxied.warm(), r.warm()
+	r.each("set", r.prefix+"k", "theirs")
+	waiter := r.join(l, "k")
+	r.proxy.Cut()
+	r.each("del", r.prefix+"k")
+	r.refused(core.ErrBusy, direct, "k")
+	r.proxy.Heal()
+	r.result(waiter, nil)
+}
+
+func TestPausedHolderSeesItsLossAtOnce(t *testing.T) {
+	r := newRig(t)
+	l := r.warm()
+	lock := r.hold(l, "k", core.TTL(shortTTL))
+	r.is(lock.Context().Err(), nil)
+	core.SilenceAlarm(l) // as when the process has just woken up
+	r.hold(r.locker(), "k", core.Wait(patience))
+	r.is(context.Cause(lock.Context()), core.ErrLost)
+}
