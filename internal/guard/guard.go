@@ -191,8 +191,12 @@ func run(lock *core.Lock, x Exchange, w *Writer) (err error) {
 }
 
 // handBack gives what the chain did to its copy to the request that the server
-// and outer middleware hold. The server removes that one's multipart files.
+// and outer middleware hold. The server removes the multipart files of its own
+// request only, and outer may be a copy too, so they are removed here.
 func handBack(outer, inner *http.Request) {
+	if inner.MultipartForm != nil && inner.MultipartForm != outer.MultipartForm {
+		_ = inner.MultipartForm.RemoveAll()
+	}
 	if inner.Form != nil {
 		outer.Form, outer.PostForm, outer.MultipartForm = inner.Form, inner.PostForm, inner.MultipartForm
 	}

@@ -158,13 +158,20 @@ func (in *input) param(f *field) (string, error) {
 	if !ok {
 		return "", fmt.Errorf("route %q has no path parameter %q: use one that it has, or %s", in.x.Pattern(), f.Name, onTheRoute)
 	}
-	u := in.r.URL
 	decoded, err := url.PathUnescape(value)
+	if err != nil || decoded == value {
+		return f.Encode(value)
+	}
+	u, cut := in.r.URL, value
+	if pattern := in.x.Pattern() + "/"; strings.Contains(pattern, "/{"+f.Name+"}/") || strings.Contains(pattern, "/:"+f.Name+"/") {
+		cut = "/" + value + "/"
+	}
+	inEscaped := strings.Contains(cmp.Or(u.RawPath, u.EscapedPath())+"/", cut)
+	inDecoded := strings.Contains(u.Path+"/", cut)
 	switch {
-	case err != nil || decoded == value || !strings.Contains(cmp.Or(u.RawPath, u.EscapedPath()), value):
-	case !strings.Contains(u.Path, value):
+	case inEscaped && !inDecoded:
 		value = decoded
-	case u.RawPath != "":
+	case inEscaped && u.RawPath != "":
 		return "", f.Refuse("is percent-encoded ambiguously: escape only what a path requires")
 	}
 	return f.Encode(value)

@@ -3,6 +3,7 @@ package key
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -85,6 +86,9 @@ func Parse(template string) (*Template, error) {
 	return t, nil
 }
 
+// routerParam matches the likely slips "order:{id}" and "/orders/:id".
+var routerParam = regexp.MustCompile(`(?i)\{(param\.\w+|\w*id)\}|/:\w`)
+
 func parse(rest string) (*Template, error) {
 	if strings.TrimSpace(rest) == "" {
 		return nil, errors.New(`it is empty: name the resource, as in "order:<param.id>", or use "<route>"`)
@@ -97,6 +101,9 @@ func parse(rest string) (*Template, error) {
 		}
 		if strings.Contains(literal, "%") {
 			return nil, errors.New("% is kept for escapes: leave it out")
+		}
+		if !more && len(t.Fields) == 0 && routerParam.MatchString(literal) {
+			return nil, errors.New("it has a router's parameter, so all requests would share one key: write <param.id>")
 		}
 		if !more {
 			t.tail = literal
