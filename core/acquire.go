@@ -48,7 +48,7 @@ func (l *Locker) Acquire(ctx context.Context, key string, opts ...Option) (*Lock
 // isOutage says whether err is Redis's failure, and not a sign of a holder.
 func isOutage(err error) bool {
 	return errors.Is(err, ErrUnavailable) &&
-		!errors.Is(err, store.ErrRestarted) && !errors.Is(err, errClosed) && !errors.Is(err, errDropped)
+		!errors.As(err, new(store.Caution)) && !errors.Is(err, errClosed) && !errors.Is(err, errDropped)
 }
 
 // foldKeys returns the lock's distinct keys, in the order that all callers use.
@@ -93,6 +93,9 @@ func (k *Lock) take(keys []string, now spec.Instant) error {
 		if k.giveUp(0, true); k.pending > 0 {
 			k.await(done, spec.Now()+l.timeout/10, k.answered)
 		}
+		if k.opts.FailOpen && isOutage(err) && slices.ContainsFunc(keys, k.heldByAnother) {
+			return ErrBusy
+		}
 		return err
 	}
 	k.granted = spec.Now()
@@ -103,6 +106,12 @@ func (k *Lock) take(keys []string, now spec.Instant) error {
 		}
 	}
 	return nil
+}
+
+// heldByAnother says whether another caller in this process has key to itself.
+func (k *Lock) heldByAnother(key string) bool {
+	c, now := k.locker.latest[key], spec.Now()
+	return c != nil && c.isLive(now) && k.enclosing(key, now) == nil
 }
 
 // takeInOrder asks for many keys at once, so that free keys cost one round

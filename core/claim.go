@@ -259,11 +259,13 @@ func (c *claim) release() {
 	l := c.locker
 	if c.state == held || c.state == lost {
 		l.holding--
+	} else {
+		c.fence = 0 // it may have been offered one
 	}
 	c.dequeue()
 	l.unschedule(c)
 	if c.ticket == nil {
-		c.finish()
+		c.finish(nil)
 		return
 	}
 	c.state = releasing
@@ -271,7 +273,7 @@ func (c *claim) release() {
 		l.latest[c.key] = c
 	}
 	op := c.op(store.Release, spec.Now())
-	op.Keep = c.keep
+	op.Keep, op.Fence = c.keep, c.fence
 	_ = l.store.Submit(op) // a Release is never refused
 }
 
@@ -285,10 +287,11 @@ func (c *claim) released(op *store.Op) {
 			k.err = unavailable(op.Err)
 		}
 	}
-	c.finish()
+	c.finish(op.Err)
 }
 
-func (c *claim) finish() {
+// finish ends the claim, and lets the asks behind its release go.
+func (c *claim) finish(releaseErr error) {
 	l := c.locker
 	c.state = ended
 	c.notify()
@@ -296,7 +299,11 @@ func (c *claim) finish() {
 		delete(l.latest, c.key)
 	}
 	for _, next := range c.behind {
-		if next.state == asked {
+		switch {
+		case next.state != asked:
+		case errors.As(releaseErr, new(store.Caution)):
+			next.refuse(unavailable(releaseErr))
+		default:
 			next.ask(spec.Now(), next.due) // the time behind counts against its timeout
 		}
 	}

@@ -41,15 +41,14 @@ func (c *lockContext) Value(key any) any {
 }
 
 // current returns the inner context. It reads the clock first: a process that
-// was paused must see its loss even before the Locker's alarm has run.
+// was paused must see its loss even before the Locker's alarm has run. It must
+// not take the mutex, under which a nested lock's cancellation calls it.
 func (c *lockContext) current() context.Context {
 	c.innerOnce.Do(c.makeInner)
 	inner := *c.inner.Load()
 	now := spec.Now()
 	if inner.Err() == nil && slices.ContainsFunc(c.claims, func(c *claim) bool { return now >= spec.Instant(c.safe.Load()) }) {
-		c.locker.mu.Lock()
-		defer c.locker.mu.Unlock()
-		(*Lock)(c).expire(now)
+		c.cancel(ErrLost)
 	}
 	return inner
 }

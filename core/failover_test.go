@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -73,6 +74,20 @@ func TestRestartFromAnOldSnapshotIsNoticed(t *testing.T) {
 	r.refused(core.ErrUnavailable, l, "k")
 }
 
+func TestOldSnapshotIsNoticedAfterANewProcessHasUsedIt(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	r.each("save")
+	lock := r.hold(l, "k", longTTL)
+	r.proxy.Cut()
+	r.proxy.CloseConns()
+	r.server.Restart()
+	r.warm()
+	r.proxy.Heal()
+	r.loses(lock)
+	r.refused(core.ErrUnavailable, l, "k")
+}
+
 func TestRestartThatKeepsItsDataKeepsItsLocks(t *testing.T) {
 	r := newRig(t, "--appendonly", "yes", "--appendfsync", "always")
 	l := r.warm()
@@ -107,6 +122,7 @@ func TestReplicaMustAcknowledge(t *testing.T) {
 	r.is(handed.Release(), nil)
 	r.refused(core.ErrUnavailable, auto, "k", longTTL)
 	r.eventuallyHold(off, "k") // it was undone
+	r.refused(core.ErrUnavailable, auto, "k", core.Wait(patience), core.FailOpen())
 	r.loses(renewing)
 	r.result(waiter, core.ErrUnavailable)
 
@@ -134,6 +150,32 @@ func TestSentinelFailoverKeepsLocks(t *testing.T) {
 	t.Parallel()
 	set := redistest.Sentinel(t)
 	single(set.Client()).world(t).survivesFailover(set.Master())
+}
+
+func TestPlannedFailoverLosesNoGrant(t *testing.T) {
+	t.Parallel()
+	set := redistest.Sentinel(t)
+	w := single(set.Client()).world(t)
+	l, old := w.warm(core.WithTimeout(time.Second)), set.Master()
+	sentinel := redis.NewSentinelClient(&redis.Options{Addr: set.Addrs()[0]})
+	defer sentinel.Close()
+	w.is(sentinel.Failover(background, redistest.MasterName).Err(), nil)
+	promoted := set.Nodes[1-slices.Index(set.Nodes, old)].Client()
+	var locks []*core.Lock
+	w.until("the new master grants", func() bool {
+		switched := strings.Join(sentinel.GetMasterAddrByName(background, redistest.MasterName).Val(), ":") != old.Addr
+		lock, err := l.Acquire(background, fmt.Sprint("k", prefixes.Add(1)), longTTL)
+		if err == nil {
+			locks = append(locks, lock)
+		}
+		return switched && err == nil
+	})
+	for _, lock := range locks {
+		if promoted.Exists(background, w.prefix+lock.Key()).Val() == 0 {
+			t.Errorf("the new master lacks %s", lock.Key())
+		}
+		w.is(lock.Release(), nil)
+	}
 }
 
 func TestClusterFailoverKeepsLocks(t *testing.T) {
@@ -170,6 +212,54 @@ func TestSlotMigratesUnderHeldLocks(t *testing.T) {
 	if next := w.result(waiter, nil); next.Fence() <= reader.Fence() {
 		t.Fatalf("fence %d after %d", next.Fence(), reader.Fence())
 	}
+}
+
+func TestMigrationNeitherFailsOpenNorKeepsADepartedWaiter(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w := single(cluster.Client()).world(t)
+	a, b := w.warm(), w.warm(core.WithTimeout(time.Second))
+	lock := w.hold(a, "{k}", longTTL)
+	ctx, cancel := context.WithCancel(background)
+	waiter := w.start(ctx, b, "{k}", longTTL)
+	w.until("it has queued", func() bool { return core.Waiters(b, "{k}") == 1 })
+	migration := cluster.BeginMigration("{k}")
+	migration.MoveKeys(w.prefix + "{k}")
+	cancel()
+	w.result(waiter, context.Canceled)
+	w.refused(core.ErrUnavailable, b, "{k}", core.FailOpen())
+	migration.Finish()
+	w.is(lock.Release(), nil)
+	w.empties()
+}
+
+func TestClusterNodeWhoseWitnessIsMigrating(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w := single(cluster.Client()).world(t)
+	l, master := w.warm(), cluster.MasterFor(w.prefix+"k")
+	lock := w.hold(l, "k", longTTL)
+	client, witness := master.Client(), []string(nil)
+	w.until("the lease is on record", func() bool {
+		witness = client.Keys(background, "*longest").Val()
+		return len(witness) == 1
+	})
+	cluster.BeginMigration(witness[0]).MoveKeys()
+	w.is(client.ScriptFlush(background).Err(), nil)
+	w.refused(core.ErrBusy, l, "k", core.Wait(time.Millisecond))
+
+	master.Restart()
+	w.loses(lock)
+	_, err := l.Acquire(background, "k")
+	names(t, err, "lost its data")
+}
+
+func TestFullQuorumStillRenews(t *testing.T) {
+	t.Parallel()
+	w := quorumOf(threeServers(t)...).world(t)
+	lock := w.hold(w.warm(), "k", core.TTL(shortTTL))
+	w.each("config", "set", "maxmemory", 1)
+	w.keeps(lock, 2*shortTTL)
 }
 
 func TestStalledShardHoldsUpNoOther(t *testing.T) {
@@ -225,7 +315,7 @@ func TestQuorumFencesRiseAcrossMajorities(t *testing.T) {
 	servers := threeServers(t)
 	w := quorumOf(servers...).world(t)
 	ahead := time.Now().Add(time.Hour).UnixMicro()
-	w.is(w.clients[0].Set(background, w.prefix+"%rl:clock", fmt.Sprint(ahead, "", ahead)[:16]+fmt.Sprint(ahead), 0).Err(), nil)
+	w.is(w.clients[0].Set(background, w.prefix+"%rl:clock", strings.Repeat(fmt.Sprint(ahead), 4), 0).Err(), nil)
 	servers[2].Freeze()
 	first := w.hold(w.locker(), "k")
 	w.is(first.Release(), nil)

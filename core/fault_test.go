@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/redis/go-redis/v9"
 
 	"github.com/routelock/routelock/core"
 	"github.com/routelock/routelock/internal/redistest"
@@ -297,6 +300,7 @@ func TestFullServerStillRenewsAndReleases(t *testing.T) {
 		err := l.Do(background, "new", func(context.Context) error { return nil })
 		return errors.Is(err, core.ErrUnavailable) && strings.Contains(err.Error(), "OOM")
 	})
+	r.refused(core.ErrBusy, r.locker(), "k", core.FailOpen(), core.Wait(time.Millisecond))
 	r.keeps(lock, shortTTL*3/2)
 	r.is(errors.Join(reader.Release(), lock.Release()), nil)
 	next := r.result(waiter, nil)
@@ -343,6 +347,8 @@ func TestRedisDownAtStart(t *testing.T) {
 	r.server.Start()
 	r.eventuallyHold(l, "k", longTTL) // with no sitting out: it never saw any data
 	r.refused(core.ErrBusy, r.locker(), "k", core.FailOpen())
+	r.server.Kill()
+	r.refused(core.ErrBusy, l, "k", core.FailOpen(), core.Wait(patience)) // it knows of its own holder
 }
 
 func TestNewcomerWaitsBehindThoseWhoHaveNotHeard(t *testing.T) {
@@ -360,9 +366,39 @@ func TestNewcomerWaitsBehindThoseWhoHaveNotHeard(t *testing.T) {
 func TestPausedHolderSeesItsLossAtOnce(t *testing.T) {
 	r := newRig(t)
 	l := r.warm()
-	lock := r.hold(l, "k", core.TTL(shortTTL))
-	r.is(lock.Context().Err(), nil)
+	outer := r.hold(l, "k", core.TTL(shortTTL))
+	inner, err := l.Acquire(outer.Context(), "nested", longTTL)
+	r.is(err, nil)
+	r.is(inner.Context().Err(), nil)
 	core.SilenceAlarm(l) // as when the process has just woken up
 	r.hold(r.locker(), "k", core.Wait(patience))
-	r.is(context.Cause(lock.Context()), core.ErrLost)
+	r.is(inner.Release(), nil) // its cancellation consults the outer context
+	r.is(context.Cause(outer.Context()), core.ErrLost)
+	r.is(outer.Release(), core.ErrLost)
+}
+
+func TestRetryThatIsRefusedStopsTheFirstAttempt(t *testing.T) {
+	r := newRig(t)
+	holder := r.hold(r.warm(), "order")
+	conns := make(chan net.Conn, 100)
+	client := redis.NewClient(&redis.Options{Addr: r.proxy.Addr, Dialer: func(_ context.Context, network, addr string) (net.Conn, error) {
+		conn, err := net.Dial(network, addr)
+		if err == nil {
+			conns <- conn
+		}
+		return conn, err
+	}})
+	defer client.Close()
+	l := r.via(client).warm()
+	caught, deliver := r.proxy.Hold("order")
+	attempt := r.start(background, l, "order", longTTL, core.Wait(0))
+	r.closes(caught)
+	for range len(conns) {
+		_ = (<-conns).Close()
+	}
+	r.result(attempt, core.ErrBusy)
+	r.until("the undo has arrived", func() bool { return len(r.leftovers()) == 2 })
+	r.is(holder.Release(), nil)
+	deliver()
+	r.hold(r.locker(), "order")
 }

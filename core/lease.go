@@ -9,10 +9,6 @@ import (
 	"github.com/routelock/routelock/internal/store"
 )
 
-// retriesPerLease spaces the renewals that follow one with no answer yet. They
-// do not wait for it, as its connection may be dead.
-const retriesPerLease = 10
-
 // Why a lock was lost.
 var (
 	errExpired = errors.New("it could not be renewed in time")
@@ -27,6 +23,10 @@ func (c *claim) margin() time.Duration {
 }
 
 func (c *claim) renewalDue() spec.Instant { return c.expires - c.lease*2/3 }
+
+// retryDue is when to follow up a renewal that has not succeeded. It does not
+// wait for the failure, as that renewal's connection may be dead.
+func (c *claim) retryDue(now spec.Instant) spec.Instant { return now + min(c.lease/10, time.Second) }
 
 // planRenewal schedules a holder's next renewal or, under MaxHold, its end.
 func (c *claim) planRenewal() {
@@ -44,7 +44,7 @@ func (c *claim) renew(now spec.Instant) {
 	if c.expire(now) {
 		return
 	}
-	c.locker.scheduleAt(c, min(now+c.lease/retriesPerLease, spec.Instant(c.safe.Load())))
+	c.locker.scheduleAt(c, min(c.retryDue(now), spec.Instant(c.safe.Load())))
 	op := c.op(store.Renew, now)
 	op.Lease = min(c.lease, c.end-now)
 	_ = c.locker.store.Submit(op) // a Renew is never refused
@@ -52,12 +52,15 @@ func (c *claim) renew(now spec.Instant) {
 
 // renewed takes the answer to a Renew, or to a Check that the grant overtook.
 func (c *claim) renewed(op *store.Op) {
-	switch op.Status {
-	case store.OK, store.Queued:
+	switch {
+	case op.Status == store.OK, op.Status == store.Queued && op.Verb == store.Check:
 		// Redis started the lease no earlier than this process asked for it.
 		c.expires = max(c.expires, op.Start+op.Lease)
-		c.planRenewal()
-	case store.Failed: // the next attempt is already scheduled
+		was := spec.Instant(c.safe.Load())
+		if c.planRenewal(); spec.Now() >= was {
+			c.lose(errExpired) // its context may have ended itself by now
+		}
+	case op.Status == store.Failed: // the next attempt is already scheduled
 	default:
 		c.lose(errGone)
 	}

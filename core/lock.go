@@ -95,7 +95,10 @@ func (k *Lock) Release() error {
 func (k *Lock) release() {
 	k.locker.mu.Lock()
 	defer k.locker.mu.Unlock()
-	k.expire(spec.Now())
+	now := spec.Now()
+	for _, c := range k.claims {
+		c.expire(now)
+	}
 	if k.opts.Keep > 0 && k.succeeded.Load() && k.loss == nil {
 		for _, c := range k.claims {
 			c.keep = max(c.keep, k.opts.Keep)
@@ -107,12 +110,6 @@ func (k *Lock) release() {
 	k.await(nil, spec.Never, k.answered)
 	if k.loss != nil {
 		k.err = ErrLost
-	}
-}
-
-func (k *Lock) expire(now spec.Instant) {
-	for _, c := range k.claims {
-		c.expire(now)
 	}
 }
 

@@ -2,6 +2,7 @@ package core
 
 import (
 	"container/list"
+	"errors"
 	"math/rand/v2"
 	"time"
 
@@ -119,7 +120,7 @@ func (c *claim) check(now spec.Instant) {
 	case c.ticket == nil:
 		c.ask(now, now+l.timeout)
 	default:
-		l.scheduleAt(c, now+c.lease/retriesPerLease)
+		l.scheduleAt(c, c.retryDue(now))
 		_ = l.store.Submit(c.op(store.Check, now)) // a Check is never refused
 	}
 }
@@ -131,7 +132,7 @@ func (c *claim) checked(op *store.Op) {
 	switch op.Status {
 	case store.Failed:
 		c.err = unavailable(op.Err)
-		if now >= c.expires || !isOutage(c.err) {
+		if now >= c.expires || errors.Is(op.Err, store.ErrRestarted) {
 			c.refuse(c.err)
 		} else if c.element.Prev() == nil {
 			c.locker.scheduleAt(c, min(c.due, now+pollListening))
@@ -195,7 +196,7 @@ func (l listener) Changed(serial uint64) {
 func (l listener) Subscribed() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.hurry(func(c *claim) bool { return c.state == queued && c.element.Prev() == nil })
+	l.hurry(func(c *claim) bool { return c.state == held || c.element.Prev() == nil })
 }
 
 // DataLost implements store.Listener.

@@ -9,8 +9,8 @@
 --                   "rl1:readers", "rl1:semaphore"  held by those in the line
 --                   anything else               a foreign holder
 --   line    zset    waiters and shared holders; absent if there are none
---   clock   string  "<last fence><first fence>"; the second part changes only
---                   when Redis has lost data
+--   clock   string  four fences: the last; the first since Redis lost data;
+--                   and those on each side of a gap in which it may have
 --   A fence is 16 digits. An id is
 --   "<locker>.<serial> <limit> <1 if it queues> <pid> <host> <route>".
 --
@@ -18,7 +18,7 @@
 --   KEYS  each operation's lock; the line of each but the extends; the clock.
 --         A bare call has the locks only, and so works in a migrating slot.
 --   ARGV  the four counts; the latest fence that the caller has seen here;
---         a floor for later fences; each operation's id; then
+--         a floor for later fences; 1 if the script was missing; each operation's id; then
 --           for a take      its lease in ms
 --           for another     "<verb> <a> <b>": see line.lua
 --           for an extend   its lease, and a fence to adopt or 0
@@ -26,7 +26,7 @@
 --         {index, status, a, b} for each operation that did not simply succeed.
 
 local OK, BUSY, QUEUED, DONE, LOST, FAILED = 0, 1, 2, 3, 4, 5
-local HEADER = 6
+local HEADER = 7
 local ID = 22 -- where the id starts in an exclusive holder's value
 
 local KEYS, ARGV, call, sub = KEYS, ARGV, redis.call, string.sub
@@ -38,29 +38,37 @@ local PARAM = HEADER + count - lastFree -- ARGV[PARAM + i] belongs to operation 
 local clock = KEYS[count + lastOther + 1]
 
 local reply, unsettled = { '', 0 }, {}
-local fence, first, micros
+local fence, past, micros -- past is the clock without its last fence
 
 -- tick returns a fence above every one before it, as text.
 local function tick()
-  if not fence then
-    local time, stored, seen = call('TIME'), call('GET', clock), tonumber(ARGV[5])
-    micros = time[1] * 1000000 + time[2]
-    fence = stored and tonumber(sub(stored, 1, 16)) or -1
-    first = fence >= seen and sub(stored, 17)
-    fence = math.max(fence, seen, micros - 1, tonumber(ARGV[6]))
+  if fence then
+    fence = fence + 1
+    return string.format('%016d', fence)
   end
-  fence = fence + 1
+  local time, stored, seen = call('TIME'), call('GET', clock), tonumber(ARGV[5])
+  local last = stored and tonumber(sub(stored, 1, 16)) or -1
+  micros = time[1] * 1000000 + time[2]
+  fence = math.max(last + 1, seen + 1, micros, tonumber(ARGV[6]) + 1)
   local text = string.format('%016d', fence)
-  first = first or text
+  past = last >= seen and sub(stored, 17) or text .. text .. text
+  -- A restart empties the script cache. This caller has missed nothing, but
+  -- another may have seen a fence in the gap. Callers who load the script a
+  -- moment later must not replace that gap with their shorter one.
+  if ARGV[7] == '1' and last >= seen then
+    local from, to = tonumber(sub(past, 17, 32)), tonumber(sub(past, 33))
+    if fence - last > to - from or fence - to > 60e6 then past = sub(past, 1, 16) .. sub(stored, 1, 16) .. text end
+  end
   return text
 end
 
 -- finish stores the clock and returns the reply. A full Redis refuses this
 -- write only if it refused every one before, so that no fence was given out.
 local function finish(text)
-  local stored = redis.pcall('SET', clock, text .. first)
+  text = text .. past
+  local stored = redis.pcall('SET', clock, text)
   if not stored.err then
-    reply[1] = text .. first
+    reply[1] = text
   elseif not string.find(stored.err, 'OOM', 1, true) then
     return stored
   end
@@ -91,7 +99,7 @@ if lastFree > 0 then
 end
 
 -- A call that only frees has no use for the clock. An empty one is a heartbeat.
-local stamp = clock and (count > lastFree or count == 0) and tick()
+local stamp = clock and (count > lastFree or count == 0 or ARGV[7] == '1') and tick()
 
 for i = lastTake + 1, lastOther do
   unsettled[#unsettled + 1] = i
@@ -114,10 +122,11 @@ if count > lastOther then
     local id, lease, adopted = ARGV[HEADER + i], ARGV[at - 1], ARGV[at]
     if not values[n] or sub(values[n], ID) ~= id then
       reply[#reply + 1] = { i, LOST, 0, 0 }
-    elseif adopted == '0' then
-      call('PEXPIRE', KEYS[i], lease)
     else
-      call('SET', KEYS[i], string.format('rl1:%016d:', adopted) .. id, 'PX', lease)
+      call('PEXPIRE', KEYS[i], lease) -- first, as a full Redis lets it pass
+      if adopted ~= '0' and adopted ~= sub(values[n], 5, ID - 2) then
+        call('SET', KEYS[i], string.format('rl1:%016d:', adopted) .. id, 'PX', lease)
+      end
     end
   end
 end

@@ -213,8 +213,11 @@ func (b *batcher) setback(op *Op, now spec.Instant, todo *followUp) {
 		b.outage = op.reply.Err
 	}
 	op.touched = op.touched || op.outcome >= voided
+	op.migrating = op.detour.moving
 	if op.outcome != bounced && op.outcome != unknown {
 		b.answer(op, op.reply, todo)
+	} else if now >= op.Deadline {
+		b.timeOut(op, now, todo)
 	}
 	if op.answered && !b.persists(op, now) {
 		return
@@ -245,11 +248,21 @@ func (b *batcher) answer(op *Op, result Result, todo *followUp) {
 		b.trial, b.trialUntil = nil, 0
 	}
 	switch {
-	case op.Verb == Acquire && result.Status == Failed && op.touched:
+	case op.Verb == Acquire && result.Status != OK && result.Status != Queued && op.touched:
 		todo.again = append(todo.again, op.undo())
 	case op.Verb == Release && result.Status == Lost && op.touched:
 		op.Status = OK // the attempt whose reply was lost had released it
 	}
+}
+
+func (b *batcher) timeOut(op *Op, now spec.Instant, todo *followUp) {
+	err := errTimeout
+	if op.migrating {
+		err = errMigrating
+	} else if op.Verb == Acquire && !op.answered && now >= b.heard+b.Timeout {
+		b.outage = err
+	}
+	b.answer(op, failure(err), todo)
 }
 
 // patrol runs on the alarm. It answers what is overdue, and resumes what has
@@ -270,10 +283,7 @@ func (b *batcher) patrol() {
 			next = min(next, op.Deadline)
 			return false
 		}
-		if op.Verb == Acquire && b.heard < op.Start {
-			b.outage = errTimeout
-		}
-		b.answer(op, failure(errTimeout), &todo)
+		b.timeOut(op, now, &todo)
 		return op.Verb != Release
 	}
 	for _, l := range b.flying {

@@ -52,11 +52,12 @@ func runOf(op *Op) run {
 
 // A call is one run of batch.lua, for operations that share a cluster slot.
 type call struct {
-	ops    [runCount][]*Op
-	clock  string // the clock's key; "" makes it a bare call
-	seen   int64
-	asking bool
-	cmd    *redis.Cmd
+	ops     [runCount][]*Op
+	clock   string // the clock's key; "" makes it a bare call
+	seen    int64
+	asking  bool
+	reloads bool // the server has lost the script, perhaps by a restart
+	cmd     *redis.Cmd
 }
 
 func (c *call) add(op *Op) {
@@ -109,7 +110,7 @@ func (c *call) command(ctx context.Context, withSource bool) once {
 	for _, ops := range c.ops {
 		args = append(args, len(ops))
 	}
-	args = append(args, &c.seen, floor)
+	args = append(args, &c.seen, floor, c.reloads)
 	for op := range c.all {
 		args = append(args, &op.Ticket.id)
 	}

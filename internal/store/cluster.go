@@ -107,7 +107,7 @@ func (c *cluster) refresh() error {
 // adopt gives a master's node its history. It starts the node if n is nil.
 func (c *cluster) adopt(n *node, master *redis.Client, h *history) *node {
 	if n != nil {
-		n.history.Store(h)
+		h.inherit(n.history.Swap(h))
 		return n
 	}
 	n = newNode(c.env, master, h)

@@ -16,10 +16,12 @@ const (
 	heartbeat = time.Second
 	// retryPause spaces the attempts to reach a server that is away.
 	retryPause = 50 * time.Millisecond
-	// Where INFO is refused, a server has replicas if one answered a WAIT of
-	// replicaProbe within the last replicaMemory.
-	replicaProbe  = 50 * time.Millisecond
-	replicaMemory = 5 * time.Second
+	// replicaProbe is how long a replica has to show itself where INFO is refused.
+	replicaProbe = 50 * time.Millisecond
+	// replicaMemory is how long a master that has lost its replicas still needs
+	// one. In a planned failover the replica leaves first, to be promoted, and
+	// what the old master grants until its clients follow would be lost.
+	replicaMemory = 4 * time.Second
 )
 
 // beat surveys the server until ctx ends, also while no lock is in use: a
@@ -57,7 +59,7 @@ func (n *node) survey() error {
 	if redis.HasErrorPrefix(err, "NOSCRIPT") {
 		err = n.exchange(nil)
 	}
-	if _, _, moved := redirection(err); err != nil && !moved {
+	if err != nil {
 		return err
 	}
 	n.heartbeat(spec.Now() - start)
@@ -75,6 +77,14 @@ func (n *node) survey() error {
 	return nil
 }
 
+// A sighting says that a master had a replica.
+type sighting struct {
+	master string // its replication id, which a promotion changes; "" without INFO
+	at     spec.Instant
+}
+
+var replicationID = regexp.MustCompile(`master_replid:\w+`)
+
 func (n *node) countReplicas(ctx context.Context) error {
 	if n.Replicas != AutoReplicas {
 		n.replicas.Store(int64(n.Replicas))
@@ -84,17 +94,19 @@ func (n *node) countReplicas(ctx context.Context) error {
 	present := strings.Contains(info, "state=online")
 	if isRefusal(err) {
 		var acks int64
-		if acks, err = n.ask(ctx, "wait", 1, millis(min(replicaProbe, n.Timeout/4))).Int64(); acks > 0 {
-			n.ackedUntil.Store(int64(spec.Now() + replicaMemory))
-		}
-		present = spec.Now() < spec.Instant(n.ackedUntil.Load())
+		acks, err = n.ask(ctx, "wait", 1, millis(min(replicaProbe, n.Timeout/4))).Int64()
+		present = acks > 0
 	}
 	if err != nil && !isRefusal(err) {
 		signal(n.remap)
 		return err
 	}
-	var replicas int64
+	now := sighting{master: replicationID.FindString(info), at: spec.Now()}
 	if present {
+		n.replicated.Store(&now)
+	}
+	var replicas int64
+	if last := n.replicated.Load(); last != nil && last.master == now.master && now.at < last.at+replicaMemory {
 		replicas = 1
 	}
 	n.replicas.Store(replicas)

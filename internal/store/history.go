@@ -17,15 +17,20 @@ type history struct {
 	slot  uint16 // on a cluster, the slot whose clock stands for the node
 	clock string
 
-	mu    sync.Mutex
-	seen  int64 // the latest fence that the server must still know
-	first int64 // the first fence of the data that it had
+	mu      sync.Mutex
+	seen    int64        // the latest fence that the server must still know
+	broken  int64        // the fence that followed the last break in its data
+	severed spec.Instant // when a connection broke, until the clock is next read
+	leases
+}
 
-	own    time.Duration    // this process's longest lease since its last report
-	pooled [2]time.Duration // everyone's, by the last two reports: one may postdate a loss
+// leases is the part of a history that belongs to the server, not to the slot.
+type leases struct {
+	own      time.Duration // this process's longest, until it is on record or over
+	ownUntil spec.Instant
+	pooled   [2]time.Duration // everyone's longest, by the last two reports: one may postdate a loss
 
-	lost      bool
-	lostAt    spec.Instant
+	lostAt    spec.Instant // 0 if no data was ever lost
 	lostFor   time.Duration
 	toldUntil spec.Instant // closed on the word of another locker
 }
@@ -40,37 +45,80 @@ func (h *history) latest() int64 {
 	return h.seen
 }
 
-// observe takes the clock from a reply, and reports a loss that it shows. Only
-// a clock that the replicas have acknowledged is expected to last.
-func (h *history) observe(clock string, acknowledged bool) (lost bool) {
-	if len(clock) != 32 {
+// observe takes the clock from the reply to a call sent at the given instant,
+// and reports a loss that it shows. Only a clock that the replicas have
+// acknowledged is expected to last.
+func (h *history) observe(clock string, sent spec.Instant, acknowledged bool) (lost bool) {
+	var fences [4]int64
+	if len(clock) != 16*len(fences) {
 		return false
 	}
-	last, _ := strconv.ParseInt(clock[:16], 10, 64)
-	first, _ := strconv.ParseInt(clock[16:], 10, 64)
+	for i := range fences {
+		fences[i], _ = strconv.ParseInt(clock[16*i:16*i+16], 10, 64)
+	}
+	last, first, gapFrom, gapTo := fences[0], fences[1], fences[2], fences[3]
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if lost = h.seen > 0 && first > h.first; lost {
-		now := spec.Now()
-		h.lostFor = max(h.longest(), h.lostAt+h.lostFor-now)
-		h.lost, h.lostAt = true, now
+	if lost = h.seen > 0 && first > h.broken || h.seen > gapFrom && gapTo > h.broken; lost {
+		h.lose()
 	}
-	h.first = max(h.first, first)
+	h.broken = max(h.broken, first, gapTo)
 	if acknowledged {
 		h.seen = max(h.seen, last)
 	}
+	if h.severed < sent {
+		h.severed = 0
+	}
 	return lost
+}
+
+// sever notes that a connection to the server broke, as it does in a restart.
+func (h *history) sever() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.severed = spec.Now()
+}
+
+// unwitnessed is observe for a clock whose slot is leaving the node. With
+// nothing to go by, a broken connection must count as a restart.
+func (h *history) unwitnessed() (lost bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if lost = h.seen > 0 && h.severed > 0; lost {
+		h.lose()
+	}
+	h.severed = 0
+	return lost
+}
+
+func (h *history) lose() {
+	now := spec.Now()
+	h.lostAt, h.lostFor = now, max(h.longest(), h.lostAt+h.lostFor-now)
+}
+
+// inherit takes over from the node's previous witness.
+func (h *history) inherit(previous *history) {
+	if previous == h {
+		return
+	}
+	previous.mu.Lock()
+	defer previous.mu.Unlock()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.leases = previous.leases
 }
 
 func (h *history) longest() time.Duration { return max(h.own, h.pooled[0], h.pooled[1]) }
 
 // use notes a lease, and says whether it is news to the other lockers.
-func (h *history) use(lease time.Duration) (news bool) {
+func (h *history) use(lease time.Duration, now spec.Instant) (news bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	news = lease > h.longest()
-	h.own = max(h.own, lease)
+	if lease >= h.own {
+		h.own, h.ownUntil = lease, now+lease
+	}
 	return news
 }
 
@@ -80,7 +128,7 @@ func (h *history) closed(lease time.Duration) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	until := h.toldUntil
-	if h.lost {
+	if h.lostAt > 0 {
 		until = max(until, h.lostAt+max(h.lostFor, min(lease, unheardLease)))
 	}
 	return until > 0 && spec.Now() < until
@@ -97,7 +145,7 @@ func (h *history) report() (lease, closeFor time.Duration) {
 func (h *history) learn(reported, longest, closedFor time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.own == reported {
+	if h.own == reported && (reported == longest || spec.Now() > h.ownUntil) {
 		h.own = 0
 	}
 	h.pooled = [2]time.Duration{longest, h.pooled[0]}

@@ -17,6 +17,7 @@ func (n *node) listen(ctx context.Context) {
 	for {
 		err := n.receive(ctx)
 		n.subscribed.Store(false)
+		n.history.Load().sever()
 		if errors.Is(err, redis.ErrClosed) || !pause(ctx, retryPause, nil) {
 			return
 		}
@@ -66,7 +67,7 @@ func (n *node) deliver(message string) {
 		n.Listener.Changed(serial)
 		return
 	}
-	if n.replicas.Load() > 0 || n.history.Load().closed(0) {
+	if !n.surveyed.Load() || n.replicas.Load() > 0 || n.history.Load().closed(0) {
 		fence = 0 // the grant counts only once a Check has passed vet
 	}
 	n.Listener.Granted(serial, fence)

@@ -164,7 +164,7 @@ local function open(i)
 end
 
 -- A full Redis checks only a script's first write, and lets this one pass.
--- After it, those who already hold or wait can go on.
+-- After it, those who hold a key, or wait for one, can go on.
 local function allowWrites() call('PERSIST', clock) end
 
 local verbs = {}
@@ -197,6 +197,7 @@ function verbs.acquire(id, ms)
   if isDone() then return DONE end
   if fits(limitOf(id)) and size(PLACE) == 0 then return OK, grant(id, now + ms) end
   if not string.find(id, '^%S+ %d+ 1') then return BUSY end
+  allowWrites()
   stamp = tick()
   lease(id, now + ms)
   put(PLACE, id, fence)

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/routelock/routelock/internal/spec"
 )
 
 // A node is one Redis master: its batcher, its heartbeat and its inbox.
@@ -20,11 +22,11 @@ type node struct {
 
 	surveyed   atomic.Bool  // a heartbeat has come back, so the replicas are known
 	replicas   atomic.Int64 // how many must acknowledge a lease
-	loaded     atomic.Bool  // the server has the script
+	flushed    atomic.Bool  // the server does not have the script
 	subscribed atomic.Bool
 	away       atomic.Bool // the last heartbeat failed
 	beatNow    chan struct{}
-	ackedUntil atomic.Int64 // where INFO is refused: until when replicas are assumed
+	replicated atomic.Pointer[sighting]
 }
 
 // newNode prepares a node. The client's copy shares its connections, but gives
@@ -89,12 +91,13 @@ func (n *node) exchange(ops []*Op) error {
 
 	h := n.history.Load()
 	leases := len(ops) == 0 || slices.ContainsFunc(ops, (*Op).leases)
-	witness := &call{clock: h.clock, seen: h.latest()}
-	calls := n.split(ops, witness, leases)
+	witness := &call{clock: h.clock, seen: h.latest(), reloads: n.flushed.Load() && n.flushed.Swap(false)}
+	calls := n.split(ops, witness, leases || witness.reloads)
 	var replicas int64
 	if leases {
 		replicas = n.replicas.Load()
 	}
+	start := spec.Now()
 	ackErr := n.transmit(ctx, calls, replicas)
 
 	var witnessErr error
@@ -106,13 +109,18 @@ func (n *node) exchange(ops []*Op) error {
 		if c != witness {
 			continue
 		}
-		witnessErr = err
-		if h.observe(clock, ackErr == nil && (leases || n.replicas.Load() == 0)) {
+		var lost bool
+		if _, _, moved := redirection(err); moved {
+			lost = h.unwitnessed()
+		} else if witnessErr = err; err == nil {
+			lost = h.observe(clock, start, ackErr == nil && (leases || n.replicas.Load() == 0))
+		}
+		if lost {
 			n.dataLost()
 		}
 	}
 	if leases {
-		n.vet(ops, h, witnessErr, ackErr)
+		n.vet(ops, h, start, witnessErr, ackErr)
 	}
 	return witnessErr
 }
@@ -120,7 +128,7 @@ func (n *node) exchange(ops []*Op) error {
 // split divides a batch into calls. On a single server the witness, whose
 // clock shows a loss of data, is the whole batch. On a cluster it is an empty
 // call ahead of one call for each slot.
-func (n *node) split(ops []*Op, witness *call, leases bool) []*call {
+func (n *node) split(ops []*Op, witness *call, witnessed bool) []*call {
 	if !n.cluster {
 		for _, op := range ops {
 			witness.add(op)
@@ -128,7 +136,7 @@ func (n *node) split(ops []*Op, witness *call, leases bool) []*call {
 		return []*call{witness}
 	}
 	calls := make([]*call, 0, len(ops)+1)
-	if leases {
+	if witnessed {
 		calls = append(calls, witness)
 	}
 	var open *call // the call that the rest of this slot joins
@@ -140,10 +148,8 @@ func (n *node) split(ops []*Op, witness *call, leases bool) []*call {
 			open.add(op)
 			continue
 		}
-		// While a slot migrates, Redis runs a script only if all its keys are
-		// on one side. An exclusive holder can do with the lock's key alone.
 		c := &call{asking: op.detour.asking}
-		if r := runOf(op); !op.detour.moving || r != frees && r != extends {
+		if !op.bare() {
 			c.clock = n.own(op.Ticket.slot, "clock")
 		}
 		c.add(op)
@@ -158,9 +164,8 @@ func (n *node) split(ops []*Op, witness *call, leases bool) []*call {
 // transmit sends the calls on one connection, with a WAIT for the replicas
 // behind them, and returns the error of the WAIT. Each call keeps its own.
 func (n *node) transmit(ctx context.Context, calls []*call, replicas int64) error {
-	load := !n.loaded.Load() && !n.loaded.Swap(true)
 	if len(calls) == 1 && replicas == 0 && !calls[0].asking {
-		_ = n.client.Process(ctx, calls[0].command(ctx, load))
+		_ = n.client.Process(ctx, calls[0].command(ctx, calls[0].reloads))
 		return nil
 	}
 	pipe := n.client.Pipeline()
@@ -168,7 +173,8 @@ func (n *node) transmit(ctx context.Context, calls []*call, replicas int64) erro
 		if c.asking {
 			pipe.Do(ctx, "asking")
 		}
-		_ = pipe.Process(ctx, c.command(ctx, load && i == 0))
+		// The witness may be redirected, and then loads nothing.
+		_ = pipe.Process(ctx, c.command(ctx, calls[0].reloads && i <= 1))
 	}
 	if replicas == 0 {
 		_, _ = pipe.Exec(ctx)
@@ -184,10 +190,7 @@ func (n *node) transmit(ctx context.Context, calls []*call, replicas int64) erro
 }
 
 // vet takes back the leases that Redis gave but that must not count.
-func (n *node) vet(ops []*Op, h *history, witnessErr, ackErr error) {
-	if _, _, moved := redirection(witnessErr); moved {
-		witnessErr = nil // the slot has left, so this server was alive to hand it over
-	}
+func (n *node) vet(ops []*Op, h *history, start spec.Instant, witnessErr, ackErr error) {
 	var longest time.Duration
 	for _, op := range ops {
 		if op.leases() {
@@ -202,13 +205,15 @@ func (n *node) vet(ops []*Op, h *history, witnessErr, ackErr error) {
 			op.fail(witnessErr, unknown)
 		case closed && op.Verb != Renew && h.closed(op.Lease):
 			op.fail(ErrRestarted, voided)
+		case ackErr != nil && op.reply.Status == Queued:
+			op.fail(errUnackedPlace, voided)
 		case ackErr != nil:
 			op.fail(ackErr, voided)
 		default:
 			used = max(used, op.Lease)
 		}
 	}
-	if h.use(used) || ackErr != nil && len(ops) > 0 {
+	if h.use(used, start) || ackErr != nil && len(ops) > 0 {
 		signal(n.beatNow)
 	}
 }
@@ -216,7 +221,7 @@ func (n *node) vet(ops []*Op, h *history, witnessErr, ackErr error) {
 // trouble reacts to the error of a call.
 func (n *node) trouble(err error) {
 	if redis.HasErrorPrefix(err, "NOSCRIPT") {
-		n.loaded.Store(false)
+		n.flushed.Store(true)
 		return
 	}
 	signal(n.remap)

@@ -39,8 +39,19 @@ const (
 	Failed
 )
 
+// A Caution is a failure while Redis is up and the key may well be held. It is
+// no ground for running unlocked.
+type Caution string
+
+func (c Caution) Error() string { return string(c) }
+
 // ErrRestarted fails an Acquire while leases that Redis forgot may be running.
-var ErrRestarted = errors.New("redis lost its data: waiting for the earlier leases to run out")
+const ErrRestarted Caution = "redis lost its data: waiting for the earlier leases to run out"
+
+const (
+	errMigrating    Caution = "the key's slot is migrating"
+	errUnackedPlace Caution = "the key is held, and too few replicas acknowledged the wait for it"
+)
 
 var (
 	errTimeout    = errors.New("redis did not answer in time")
@@ -56,7 +67,7 @@ type Op struct {
 	Ticket   *Ticket
 	Lease    time.Duration
 	Keep     time.Duration // Release: how long the key answers Done
-	Fence    int64         // Revoke: the target. Renew: one to adopt, or 0.
+	Fence    int64         // Revoke: the target. Renew: one to adopt, or 0. Release: 0 for a waiter.
 	Start    spec.Instant  // a lease that the Op obtains lasts until Start+Lease at least
 	Deadline spec.Instant
 	Caller   Caller
@@ -70,6 +81,7 @@ type Op struct {
 	// The mutex of the batcher that has the Op guards these.
 	answered  bool
 	touched   bool // an attempt may have changed something
+	migrating bool // an attempt found its slot migrating
 	attempts  uint8
 	notBefore spec.Instant
 }
@@ -113,6 +125,13 @@ func (op *Op) leases() bool { return op.Verb <= Renew }
 
 // urgent says whether the Op serves a lock that exists. Those go first.
 func (op *Op) urgent() bool { return op.Verb >= Check && op.Verb <= Release }
+
+// bare says whether the Op can do with its lock's key alone: an exclusive
+// holder's can. While a slot migrates, Redis runs a script only if all its keys
+// exist on one side.
+func (op *Op) bare() bool {
+	return op.detour.moving && (runOf(op) == extends || runOf(op) == frees && op.Fence != 0)
+}
 
 // undo returns the Release, which nobody waits for, of what op acquired.
 func (op *Op) undo() *Op {

@@ -128,7 +128,7 @@ func (r *round) step(f func() bool) {
 
 func (r *round) count(result Result) {
 	r.tally[result.Status]++
-	if result.Err != nil && !errors.Is(r.err, ErrRestarted) {
+	if result.Err != nil && !errors.As(r.err, new(Caution)) {
 		r.err = result.Err
 	}
 }
