@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/routelock/routelock/internal/key"
@@ -88,6 +89,7 @@ func (k *Lock) take(keys []string, now spec.Instant) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 
+	k.willing = done == nil && len(keys) == 1
 	if err := k.takeInOrder(keys, now, done); err != nil {
 		// Give the releases a moment, so that a refused caller holds nothing.
 		if k.giveUp(0, true); k.pending > 0 {
@@ -227,15 +229,26 @@ func isClosed(done <-chan struct{}) bool {
 // answered says whether Redis has answered all that the Lock is waiting for.
 func (k *Lock) answered() bool { return k.pending == 0 }
 
+var spareWakes = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
+
 // await frees the mutex until ready, done or the deadline, and returns ready's
 // last answer.
 func (k *Lock) await(done <-chan struct{}, deadline spec.Instant, ready func() bool) bool {
+	if k.willing = false; k.errand != nil {
+		errand := k.errand
+		k.errand = nil
+		k.locker.mu.Unlock()
+		errand.Run()
+		k.locker.mu.Lock()
+	}
 	if ready() {
 		return true
 	}
-	if k.wake == nil {
-		k.wake = make(chan struct{}, 1)
-	}
+	k.wake = spareWakes.Get().(chan struct{})
+	defer func() {
+		spareWakes.Put(k.wake) // a signal left in it only makes its next user look twice
+		k.wake = nil
+	}()
 	var late <-chan time.Time
 	if deadline != spec.Never {
 		timer := time.NewTimer(deadline - spec.Now())

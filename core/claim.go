@@ -146,14 +146,28 @@ func (c *claim) ask(now, deadline spec.Instant) {
 	l.unschedule(c)
 	op := c.op(store.Acquire, now)
 	op.Deadline = deadline
-	if err := l.store.Submit(op); err != nil {
+	if err := c.submit(op); err != nil {
 		op.Result = store.Result{Status: store.Failed, Err: err}
 		c.asked(op)
 	}
 }
 
 func (c *claim) op(verb store.Verb, now spec.Instant) *store.Op {
-	return &store.Op{Verb: verb, Ticket: c.ticket, Lease: c.lease, Start: now, Deadline: now + c.locker.timeout, Caller: c}
+	op := store.NewOp()
+	op.Verb, op.Ticket, op.Lease, op.Caller = verb, c.ticket, c.lease, c
+	op.Start, op.Deadline = now, now+c.locker.timeout
+	return op
+}
+
+// submit sends op. If the Lock that awaits it is willing, it may get the errand.
+func (c *claim) submit(op *store.Op) error {
+	k := c.awaiter
+	op.Willing = k != nil && k.willing
+	err := c.locker.store.Submit(op)
+	if op.Errand != nil {
+		k.errand = op.Errand
+	}
+	return err
 }
 
 // Answer implements store.Caller.
@@ -274,7 +288,7 @@ func (c *claim) release() {
 	}
 	op := c.op(store.Release, spec.Now())
 	op.Keep, op.Fence = c.keep, c.fence
-	_ = l.store.Submit(op) // a Release is never refused
+	_ = c.submit(op) // a Release is never refused
 }
 
 // released takes the answer to a Release.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/routelock/routelock/internal/key"
 	"github.com/routelock/routelock/internal/spec"
+	"github.com/routelock/routelock/internal/store"
 )
 
 // A Lock is a hold on one or more keys, renewed until it is released. Its
@@ -26,6 +27,8 @@ type Lock struct {
 
 	// The Locker's mutex guards these.
 	wake     chan struct{}
+	willing  bool // its caller is about to wait for one answer, and cannot be interrupted
+	errand   store.Errand
 	pending  int // answers that it waits for
 	released bool
 	cause    error // set once its context must end
@@ -106,6 +109,7 @@ func (k *Lock) release() {
 	}
 	k.released = true
 	k.end(context.Canceled) // before Redis can let the next holder in
+	k.willing = len(k.claims) == 1
 	k.leave(k.claims, true)
 	k.await(nil, spec.Never, k.answered)
 	if k.loss != nil {

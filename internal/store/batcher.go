@@ -58,7 +58,8 @@ type batcher struct {
 // nothing to carry and the batcher has retired.
 type lane struct {
 	ops  []*Op
-	wake chan bool
+	todo followUp
+	wake chan bool // nil on an errand
 }
 
 func newBatcher(e *env, maxLanes int, send func([]*Op)) *batcher {
@@ -80,6 +81,9 @@ func (b *batcher) submit(op *Op) error {
 	}
 	if !op.urgent() && len(b.backlog) >= maxBacklog {
 		return errOverloaded
+	}
+	if op.Willing && !b.crowded && !b.gathering && len(b.flying)+len(b.urgent)+len(b.backlog) == 0 {
+		b.gathering, op.Errand = true, b
 	}
 	b.enqueue(op, op.Start)
 	return nil
@@ -128,19 +132,26 @@ func (b *batcher) dispatch(now spec.Instant) {
 }
 
 func (b *batcher) drive(l *lane) {
-	var todo followUp
 	for yield := range l.wake {
 		if yield {
 			runtime.Gosched() // let the callers that are ready to run join this batch
 		}
-		start := b.launch(l)
-		if len(l.ops) > 0 {
-			b.send(l.ops)
-		}
-		b.land(l, start, &todo)
-		todo.run(b)
-		b.park(l)
+		b.trip(l)
 	}
+}
+
+// Run implements Errand.
+func (b *batcher) Run() { b.trip(new(lane)) }
+
+// trip carries what is waiting to Redis, and answers it.
+func (b *batcher) trip(l *lane) {
+	start := b.launch(l)
+	if len(l.ops) > 0 {
+		b.send(l.ops)
+	}
+	b.land(l, start, &l.todo)
+	l.todo.run(b)
+	b.park(l)
 }
 
 func (b *batcher) launch(l *lane) spec.Instant {
@@ -178,9 +189,11 @@ func (b *batcher) land(l *lane, start spec.Instant, todo *followUp) {
 func (b *batcher) park(l *lane) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.retired {
+	switch {
+	case l.wake == nil:
+	case b.retired:
 		close(l.wake)
-	} else {
+	default:
 		b.idle = append(b.idle, l)
 	}
 	b.dispatch(spec.Now())
@@ -333,7 +346,10 @@ func (f *followUp) run(b *batcher) {
 		b.resubmit(op)
 	}
 	for _, op := range f.answer {
-		op.Caller.Answer(op)
+		finished := op.Status != Failed // one that failed may still be on a lane
+		if op.Caller.Answer(op); finished {
+			op.recycle()
+		}
 	}
 	f.again, f.answer = slices.Delete(f.again, 0, len(f.again)), slices.Delete(f.answer, 0, len(f.answer))
 }

@@ -121,6 +121,7 @@ func (c *cluster) Submit(op *Op) error {
 	if n := c.atlas.Load().bySlot[op.Ticket.slot]; n != nil {
 		return n.Submit(op)
 	}
+	op.Willing = false // reading the map has no deadline
 	return c.lobby.submit(op)
 }
 

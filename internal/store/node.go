@@ -33,6 +33,7 @@ type node struct {
 // up on one after the locker's timeout, so that a dead one soon frees its lane.
 func newNode(e *env, client *redis.Client, h *history) *node {
 	n := &node{client: client.WithTimeout(e.Timeout), beatNow: make(chan struct{}, 1)}
+	n.client.Options().ContextTimeoutEnabled = true // on the copy's own options
 	n.history.Store(h)
 	n.owns = func(string) bool { return true }
 	// A fifth of the pool stays free for the application.
@@ -58,6 +59,7 @@ func (n *node) Submit(op *Op) error {
 	if op.Verb == Acquire && n.history.Load().closed(op.Lease) {
 		return ErrRestarted
 	}
+	op.Willing = op.Willing && n.surveyed.Load() // a survey takes several exchanges
 	return n.submit(op)
 }
 

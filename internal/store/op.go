@@ -2,6 +2,7 @@ package store
 
 import (
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/routelock/routelock/internal/spec"
@@ -71,6 +72,10 @@ type Op struct {
 	Start    spec.Instant  // a lease that the Op obtains lasts until Start+Lease at least
 	Deadline spec.Instant
 	Caller   Caller
+	// Willing says that the caller can wait until Deadline, come what may. If
+	// Submit then sets Errand, the caller must run it, with no mutex held.
+	Willing bool
+	Errand  Errand
 	Result
 
 	// Only the lane that carries the Op uses these.
@@ -79,11 +84,32 @@ type Op struct {
 	detour  detour
 
 	// The mutex of the batcher that has the Op guards these.
+	pooled    bool
 	answered  bool
 	touched   bool // an attempt may have changed something
 	migrating bool // an attempt found its slot migrating
 	attempts  uint8
 	notBefore spec.Instant
+}
+
+// An Errand is a batch for its caller to carry to Redis. For a lone operation
+// that is much quicker than waking another goroutine, and being woken by it.
+type Errand interface{ Run() }
+
+var spareOps = sync.Pool{New: func() any { return new(Op) }}
+
+// NewOp returns an empty Op, which the store may reuse once it is answered.
+func NewOp() *Op {
+	op := spareOps.Get().(*Op)
+	op.pooled = true
+	return op
+}
+
+func (op *Op) recycle() {
+	if op.pooled {
+		*op = Op{}
+		spareOps.Put(op)
+	}
 }
 
 // A Caller receives the answer to its Op.
