@@ -12,6 +12,8 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"net"
+	"net/http"
 	"os"
 	"os/signal"
 	"syscall"
@@ -19,6 +21,8 @@ import (
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
+
+	"github.com/routelock/routelock/nethttplock/lockadmin"
 )
 
 func main() {
@@ -74,6 +78,18 @@ func stayUp(ctx context.Context, out io.Writer, replicas []*replica) error {
 	for _, r := range replicas {
 		fmt.Fprintf(out, "%-9s %s\n", r.name, r.url)
 	}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	// Only this machine can connect. Checking Host also keeps out a web page
+	// whose name has been pointed at it.
+	local := func(r *http.Request) bool { return r.Host == listener.Addr().String() }
+	admin := &http.Server{Handler: lockadmin.New(replicas[0].locker, local), ReadHeaderTimeout: 10 * time.Second}
+	go func() { _ = admin.Serve(listener) }()
+	defer admin.Close()
+	fmt.Fprintf(out, "\nWatch and revoke the locks at http://%s/\n", listener.Addr())
+
 	for i, m := range modes {
 		fmt.Fprintf(out, "\n# %s\n", m.name)
 		for _, r := range replicas {
