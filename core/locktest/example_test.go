@@ -68,8 +68,10 @@ func wantStatus(t *testing.T, app http.Handler, path string, want int) {
 
 func TestBusyOrder(t *testing.T) {
 	kit := locktest.New(t)
+	app := newApp(kit.Locker, func() {})
 	kit.Hold("order:42")
-	wantStatus(t, newApp(kit.Locker, func() {}), "/orders/42/pay", http.StatusConflict)
+	wantStatus(t, app, "/orders/42/pay", http.StatusConflict)
+	wantStatus(t, app, "/orders/43/pay", http.StatusOK)
 }
 
 func TestLockLostWhileCharging(t *testing.T) {

@@ -95,7 +95,7 @@ func TestKitFailsTheTestOnlyWhenItShould(t *testing.T) {
 func TestLoseReturnsOnceEveryHolderIsCancelled(t *testing.T) {
 	kit := locktest.New(t, core.WithPrefix("shop:"))
 	bystander := acquire(t, kit, "bystander")
-	defer bystander.Release()
+	defer func() { _ = bystander.Release() }()
 	kit.Hold("doc", core.Shared())
 
 	for range 10 {

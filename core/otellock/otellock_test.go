@@ -84,7 +84,7 @@ func TestEachOutcomeIsCountedOnce(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer lock.Release()
+	defer func() { _ = lock.Release() }()
 	do(ctx, "down", nil, func(context.Context) error { kit.Outage(); return nil })
 	do(ctx, "down", core.ErrUnavailable, nothing)
 	do(ctx, "down", nil, nothing, core.FailOpen())
