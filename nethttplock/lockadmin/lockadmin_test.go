@@ -167,7 +167,7 @@ func TestAnyKeyIsTextAndCanBeRevoked(t *testing.T) {
 		"\xff\xfe":               `"\xff\xfe"`,
 		`"a\nb"`:                 `"\"a\\nb\""`,
 		"a\u202eb":               `"a\u202eb"`,
-		" a ":                    `" a "`,
+		"a  ":                    `"a  "`,
 		"café:*?[%2F]#&x=y":      "café:*?[%2F]#&x=y",
 		strings.Repeat("k", 512): strings.Repeat("k", 512),
 	} {
