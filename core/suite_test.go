@@ -582,7 +582,7 @@ func lists(w *world) {
 	l := w.locker()
 	lock := w.hold(l, "item:0", items(600)...)
 	w.hold(l, "it*[x]", core.Shared())
-	for prefix, want := range map[string][]string{"item:": lock.Keys(), "it*[": {"it*[x]"}, "": append([]string{"it*[x]"}, lock.Keys()...), "no": nil} {
+	for prefix, want := range map[string][]string{"item:": lock.Keys(), "it*[": {"it*[x]"}, "": append([]string{"it*[x]"}, lock.Keys()...), "no\\E\xff": nil} {
 		var got []string
 		for info, err := range l.List(background, prefix) {
 			w.is(err, nil)
@@ -633,6 +633,9 @@ func revokesOneSharer(w *world) {
 	first, second := w.hold(l, "k", core.Shared()), w.hold(l, "k", core.Shared())
 	w.is(l.Revoke(background, "k", first.Fence()), nil)
 	w.loses(first)
+	if info := w.inspect(l, "k"); !info.Holders[0].Revoked || info.Holders[1].Revoked {
+		w.Fatalf("%+v", info)
+	}
 	w.is(second.Release(), nil)
 	w.refused(core.ErrBusy, l, "k")
 	w.is(first.Release(), core.ErrLost)

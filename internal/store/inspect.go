@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -259,11 +260,13 @@ func (s *Store) List(ctx context.Context, prefix string, yield func(*State) bool
 	return nil
 }
 
-var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`, `]`, `\]`)
+// literal matches the start of a prefix that is the same text in any glob pattern.
+var literal = regexp.MustCompile(`^[\w:/. -]*`)
 
 // scan yields the node's lock keys that start with prefix, a page at a time.
 func (n *node) scan(ctx context.Context, prefix string) iter.Seq2[[]string, error] {
-	pattern := globEscaper.Replace(n.prefix+prefix) + "*"
+	prefix = n.prefix + prefix
+	pattern := literal.FindString(prefix) + "*"
 	return func(yield func([]string, error) bool) {
 		for cursor := "0"; ; {
 			ctx, cancel := context.WithTimeout(ctx, n.Timeout)
@@ -276,7 +279,7 @@ func (n *node) scan(ctx context.Context, prefix string) iter.Seq2[[]string, erro
 			names, _ := page[1].([]any)
 			var keys []string
 			for _, name := range names {
-				if !strings.Contains(text(name), spec.Reserved) {
+				if strings.HasPrefix(text(name), prefix) && !strings.Contains(text(name), spec.Reserved) {
 					keys = append(keys, text(name)[len(n.prefix):])
 				}
 			}

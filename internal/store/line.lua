@@ -232,7 +232,7 @@ function verbs.revoke(_, target)
     id = isShared() and hasLine and target > 0 and call('ZRANGEBYSCORE', line, digits(target), digits(target))[1]
     if not id then return LOST end
     id = sub(id, 2)
-    put(REVOKED, id, 0)
+    put(REVOKED, id, 1)
   elseif state == 'done' then
     vacate()
     return OK
@@ -274,7 +274,8 @@ end
 for _, i in ipairs(unsettled) do
   local ok, status, a, b = pcall(settle, i)
   if not ok then
-    status, a = FAILED, type(status) == 'table' and status.err or tostring(status)
+    a = type(status) == 'table' and status.err or tostring(status)
+    status = FAILED
   end
   reply[#reply + 1] = { i, status, a or 0, b or 0 }
 end
