@@ -1,0 +1,82 @@
+package redistest
+
+import (
+	"slices"
+	"strconv"
+	"time"
+)
+
+// Migration is a slot on its way from one master to another.
+type Migration struct {
+	From, To *Server
+
+	cluster *ClusterSet
+	key     string
+	slot    int
+}
+
+// Migrate moves the slot of a Redis key, with all its keys, to another master.
+func (c *ClusterSet) Migrate(key string) *Migration {
+	c.t.Helper()
+	m := c.BeginMigration(key)
+	m.Finish()
+	return m
+}
+
+// BeginMigration starts to move the slot of a Redis key to another master. From
+// here on the old master redirects, with ASK, commands for keys that it lacks.
+func (c *ClusterSet) BeginMigration(key string) *Migration {
+	c.t.Helper()
+	m := &Migration{From: c.MasterFor(key), cluster: c, key: key, slot: c.Slot(key)}
+	masters := c.Masters()
+	m.To = masters[(slices.Index(masters, m.From)+1)%len(masters)]
+	m.setSlot(m.To, "importing", m.From)
+	m.setSlot(m.From, "migrating", m.To)
+	return m
+}
+
+// MoveKeys moves the named keys, or, given none, all that are left in the slot.
+func (m *Migration) MoveKeys(keys ...string) {
+	t := m.cluster.t
+	t.Helper()
+	client := m.From.dial()
+	defer client.Close()
+	move := func(keys []string) {
+		args := []any{"migrate", host, strconv.Itoa(m.To.port), "", 0, int(patience / time.Millisecond), "keys"}
+		for _, key := range keys {
+			args = append(args, key)
+		}
+		must(t, client.Do(ctx, args...).Err())
+	}
+	if len(keys) > 0 {
+		move(keys)
+		return
+	}
+	for {
+		left, err := client.ClusterGetKeysInSlot(ctx, m.slot, 1000).Result()
+		must(t, err)
+		if len(left) == 0 {
+			return
+		}
+		move(left)
+	}
+}
+
+// Finish moves the remaining keys, hands the slot over, and returns once every
+// node knows.
+func (m *Migration) Finish() {
+	c := m.cluster
+	c.t.Helper()
+	m.MoveKeys()
+	// The new owner goes first, or the two would redirect to each other.
+	m.setSlot(m.To, "node", m.To)
+	for _, master := range c.Masters() {
+		m.setSlot(master, "node", m.To)
+	}
+	c.AwaitFailover(m.key, m.From)
+}
+
+func (m *Migration) setSlot(on *Server, state string, other *Server) {
+	m.cluster.t.Helper()
+	must(m.cluster.t, on.do("cluster", "setslot", m.slot, state, m.cluster.ids[other]).Err())
+}

@@ -1,0 +1,136 @@
+package redistest
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// MasterName is the name under which sentinels know their master.
+const MasterName = "main"
+
+// SentinelSet is a master, its replica and three sentinels, which start a
+// failover after a second of silence.
+type SentinelSet struct {
+	Nodes     []*Server
+	Sentinels []*Server
+
+	t TB
+}
+
+// Sentinel starts a set, and returns once it is able to fail over.
+func Sentinel(t TB) *SentinelSet {
+	t.Helper()
+	master := Real(t)
+	replica := Replica(t, master)
+	s := &SentinelSet{
+		Nodes:     []*Server{master, replica},
+		Sentinels: []*Server{newServer(t), newServer(t), newServer(t)},
+		t:         t,
+	}
+	// The sentinels are told what they would take seconds to discover.
+	for _, sentinel := range s.Sentinels {
+		config := fmt.Sprintf(`
+sentinel myid %040[5]d
+sentinel monitor %[1]s %[2]s %[3]d 2
+sentinel known-replica %[1]s %[2]s %[4]d
+sentinel auth-user %[1]s peer
+sentinel auth-pass %[1]s peer
+sentinel down-after-milliseconds %[1]s 1000
+sentinel failover-timeout %[1]s 2000
+`, MasterName, host, master.port, replica.port, sentinel.port)
+		for _, other := range s.Sentinels {
+			if other != sentinel {
+				config += fmt.Sprintf("sentinel known-sentinel %s %s %d %040[3]d\n", MasterName, host, other.port)
+			}
+		}
+		sentinel.launch(config, "--sentinel")
+	}
+	s.Settle()
+	return s
+}
+
+// Addrs returns the sentinels' addresses.
+func (s *SentinelSet) Addrs() []string { return addrs(s.Sentinels) }
+
+// Client returns a new failover client with default options, which is closed at clean-up.
+func (s *SentinelSet) Client() *redis.Client {
+	return closing(s.t, redis.NewFailoverClient(&redis.FailoverOptions{MasterName: MasterName, SentinelAddrs: s.Addrs()}))
+}
+
+// Master returns the node that all sentinels name as master, once they agree.
+func (s *SentinelSet) Master() *Server {
+	s.t.Helper()
+	return s.AwaitFailover(nil)
+}
+
+// AwaitFailover returns the master once all sentinels agree on one other than old.
+func (s *SentinelSet) AwaitFailover(old *Server) (master *Server) {
+	s.t.Helper()
+	Await(s.t, func() error {
+		master = nil
+		err := s.ask(func(sentinel *redis.SentinelClient) error {
+			addr, err := sentinel.GetMasterAddrByName(ctx, MasterName).Result()
+			if err != nil {
+				return err
+			}
+			named := s.Nodes[slices.Index(addrs(s.Nodes), net.JoinHostPort(addr[0], addr[1]))]
+			if named == old || master != nil && named != master {
+				return fmt.Errorf("a sentinel still names %s", named.Addr)
+			}
+			master = named
+			return nil
+		})
+		return err
+	})
+	return master
+}
+
+// Settle returns once the other node follows the master, and the set could fail
+// over again. Both nodes must be running. It demotes a former master itself,
+// which the sentinels would do only after several seconds.
+func (s *SentinelSet) Settle() {
+	s.t.Helper()
+	Await(s.t, func() error {
+		master := s.Master()
+		replica := s.Nodes[1-slices.Index(s.Nodes, master)]
+		err := s.ask(func(sentinel *redis.SentinelClient) error {
+			if flags := sentinel.Master(ctx, MasterName).Val()["flags"]; flags != "master" {
+				return fmt.Errorf("the master's flags are %q", flags)
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		if s.Master() != master {
+			return errors.New("the master has changed")
+		}
+		if replica.isMaster() {
+			replica.Follow(master)
+		}
+		return errors.Join(replica.follows(master), s.ask(knowsReplica))
+	})
+}
+
+func knowsReplica(sentinel *redis.SentinelClient) error {
+	replicas, err := sentinel.Replicas(ctx, MasterName).Result()
+	if err == nil && (len(replicas) == 0 || replicas[0]["flags"] != "slave" || replicas[0]["runid"] == "") {
+		return fmt.Errorf("a sentinel has no replica to promote: %v", replicas)
+	}
+	return err
+}
+
+// ask puts a question to each running sentinel, up to the first error.
+func (s *SentinelSet) ask(question func(*redis.SentinelClient) error) error {
+	for _, sentinel := range reachable(s.Sentinels) {
+		client := redis.NewSentinelClient(&redis.Options{Addr: sentinel.Addr})
+		if err := errors.Join(question(client), client.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
