@@ -114,7 +114,7 @@ func (c *ClusterSet) AwaitFailover(key string, old *Server) (master *Server) {
 func (c *ClusterSet) owner(witness *Server, slot int) *Server {
 	client := witness.dial()
 	defer client.Close()
-	for _, span := range client.ClusterSlots(ctx).Val() {
+	for _, span := range client.ClusterSlots(ctx).Val() { //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 		if i := slices.Index(c.Addrs(), span.Nodes[0].Addr); i >= 0 && span.Start <= slot && slot <= span.End {
 			return c.Nodes[i]
 		}

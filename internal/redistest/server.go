@@ -205,6 +205,10 @@ func (s *Server) Follow(master *Server) {
 // follows checks that s is in master's replication stream, and that every
 // replica there acknowledges.
 func (s *Server) follows(master *Server) error {
+	// A master calls a replica online before that has loaded the snapshot.
+	if err := says(s.do("info", "replication"), "master_link_status:up"); err != nil {
+		return err
+	}
 	info := master.do("info", "replication")
 	if err := says(info, "port="+strconv.Itoa(s.port)+",state=online"); err != nil {
 		return err
