@@ -4,6 +4,7 @@ package faultrun
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/routelock/routelock/internal/redistest"
@@ -52,21 +53,15 @@ func (r *run) linger() {
 	time.Sleep(pick(r.rng, []time.Duration{ttl / 2, ttl * 3 / 2, ttl * 3 / 2, ttl * 2, anchorTTL + ttl/2}))
 }
 
-// cut parts workers from servers. What they sent meanwhile is lost, or arrives late.
+// cut parts workers from servers.
 func (r *run) cut(from []*worker, servers []*redistest.Server, meanwhile func()) {
-	each := func(do func(*redistest.FaultProxy)) {
-		for _, w := range from {
-			for _, s := range servers {
-				do(w.proxies[s])
-			}
+	for _, w := range from {
+		for _, s := range servers {
+			r.ledger.cut[w.index].Or(1 << slices.Index(r.servers, s))
 		}
+		defer r.ledger.cut[w.index].Store(0)
 	}
-	each((*redistest.FaultProxy).Cut)
 	meanwhile()
-	if r.rng.IntN(2) == 0 {
-		each((*redistest.FaultProxy).CloseConns)
-	}
-	each((*redistest.FaultProxy).Heal)
 }
 
 func single(r *run) []fault {

@@ -16,8 +16,9 @@ import (
 // run's processes map. So what a killed process noted is kept, and a frozen one
 // blocks no other.
 type ledger struct {
-	round    atomic.Int64          // rises after each fault
-	anchored [workers]atomic.Int64 // the round in which each worker's anchor last entered
+	round    atomic.Int64           // rises after each fault
+	anchored [workers]atomic.Int64  // the round in which each worker's anchor last entered
+	cut      [workers]atomic.Uint32 // a bit for each server that the worker cannot reach
 	// Each counter has its value in the low half. The high half is the index of
 	// the hold with the largest fence that it has seen.
 	counters [keys]atomic.Uint64

@@ -102,34 +102,41 @@ func (r *run) call(ctx context.Context, rng *rand.Rand, w *worker, role *role, r
 		if route == pair {
 			query += fmt.Sprint("&also=", key^(1+rng.IntN(hotKeys-1))) // a neighbour, before it or after it
 		}
-		if status, err := r.post(ctx, w, pick(rng, adapters), route, query); err == nil { // or the worker was killed
-			r.outcomes.LoadOrStore(outcome{role, route, status}, true)
+		status, _ := r.post(ctx, w, pick(rng, adapters), route, query) // an error means that the worker was killed
+		r.outcomes.LoadOrStore(outcome{role, route, status}, true)
+		if status == http.StatusServiceUnavailable {
+			time.Sleep(ttl / 4) // refusals are quick, and would crowd out the other topologies
 		}
 		time.Sleep(time.Duration(rng.Int64N(int64(2 * role.pause))))
 	}
 }
 
 func (r *run) post(ctx context.Context, w *worker, adapter string, route *route, query string) (status int, _ error) {
-	url := fmt.Sprintf("http://%s/%s/%s?%s&asked=%d", w.addr, adapter, route.name, query, now())
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, url, nil)
-	if err != nil {
-		return 0, err
-	}
-	response, err := r.client.Do(request)
-	if err != nil {
-		return 0, err
-	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	switch response.StatusCode {
+	path := fmt.Sprintf("/%s/%s?%s&asked=%d", adapter, route.name, query, now())
+	status, body, err := r.send(ctx, w, path)
+	switch status {
 	case http.StatusOK:
 		r.grants.Add(1)
 		r.totals.grants.Add(1)
-	case statusLost, http.StatusConflict, http.StatusServiceUnavailable:
+	case 0, statusLost, http.StatusConflict, http.StatusServiceUnavailable:
 	default:
-		r.t.Errorf("%s: %s %s", url, response.Status, body)
+		r.t.Errorf("%s: %d %s", path, status, body)
 	}
-	return response.StatusCode, err
+	return status, err
+}
+
+func (r *run) send(ctx context.Context, w *worker, path string) (status int, body []byte, _ error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+w.addr+path, nil)
+	if err != nil {
+		return 0, nil, err
+	}
+	response, err := r.client.Do(request)
+	if err != nil {
+		return 0, nil, err
+	}
+	defer response.Body.Close()
+	body, err = io.ReadAll(response.Body)
+	return response.StatusCode, body, err
 }
 
 // unproven names an answer that the run needs, and has not had yet.

@@ -111,7 +111,6 @@ type worker struct {
 	index    int
 	addr     string
 	listener *os.File
-	proxies  map[*redistest.Server]*redistest.FaultProxy
 	process  *redistest.Process
 }
 
@@ -133,12 +132,9 @@ func newRun(t *testing.T, top topology, sum *totals) *run {
 	for i := range workers {
 		listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 		r.must(err)
-		w := &worker{index: i, addr: listener.Addr().String(), proxies: map[*redistest.Server]*redistest.FaultProxy{}}
+		w := &worker{index: i, addr: listener.Addr().String()}
 		w.listener = r.keep(listener.File())
 		r.must(listener.Close())
-		for _, s := range r.servers {
-			w.proxies[s] = redistest.Proxy(t, s.Addr)
-		}
 		r.spawn(w)
 		r.workers = append(r.workers, w)
 	}
@@ -162,9 +158,9 @@ func (r *run) keep(file *os.File, err error) *os.File {
 }
 
 func (r *run) spawn(w *worker) {
-	cfg := workerConfig{Index: int32(w.index), Redis: r.redis, Via: map[string]string{}}
-	for s, proxy := range w.proxies {
-		cfg.Via[s.Addr] = proxy.Addr
+	cfg := workerConfig{Index: int32(w.index), Redis: r.redis}
+	for _, s := range r.servers {
+		cfg.Servers = append(cfg.Servers, s.Addr)
 	}
 	config, err := json.Marshal(cfg)
 	r.must(err)
@@ -234,7 +230,8 @@ func (r *run) awaitService(n int) {
 			redistest.Await(r.t, func() error {
 				status, err := r.post(r.t.Context(), w, adapters[key%len(adapters)], wait, fmt.Sprint("key=", key))
 				if err == nil && status != http.StatusOK {
-					return fmt.Errorf("service is not back: worker %d answers %d for key %d", w.index, status, key)
+					_, cause, _ := r.send(r.t.Context(), w, "/cause")
+					return fmt.Errorf("service is not back: worker %d answers %d for key %d; its latest 503: %s", w.index, status, key, cause)
 				}
 				return err
 			})

@@ -3,14 +3,15 @@
 package faultrun
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
 	"os"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/gin-gonic/gin"
@@ -40,9 +41,9 @@ const (
 )
 
 type workerConfig struct {
-	Index int32
-	Redis deployment
-	Via   map[string]string // the proxy for each server's address
+	Index   int32
+	Redis   deployment
+	Servers []string // in the order of their bits in the ledger
 }
 
 // A deployment tells a worker how to make its Locker.
@@ -95,13 +96,19 @@ func serve(config string) error {
 	if err != nil {
 		return err
 	}
-	locker, err := cfg.locker()
+	var cause atomic.Value // why the latest acquire got 503, which a response does not say
+	locker, err := cfg.locker(book, func(_ context.Context, event core.Event) {
+		if event.Kind == core.EventUnavailable {
+			cause.Store(event.Err.Error())
+		}
+	})
 	if err != nil {
 		return err
 	}
 
 	gin.SetMode(gin.ReleaseMode)
 	mux, g, e4, e5 := http.NewServeMux(), gin.New(), echov4.New(), echov5.New()
+	mux.HandleFunc("/cause", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, cause.Load()) })
 	mux.Handle("/gin/", g)
 	mux.Handle("/echo/", e4)
 	mux.Handle("/echo5/", e5)
@@ -119,18 +126,16 @@ func serve(config string) error {
 	return http.Serve(listener, mux)
 }
 
-func (cfg workerConfig) locker() (*core.Locker, error) {
+func (cfg workerConfig) locker(book *ledger, observer core.Observer) (*core.Locker, error) {
 	logging.Disable()
-	settings := []core.Setting{core.WithLogger(slog.New(slog.DiscardHandler))}
+	settings := []core.Setting{core.WithObserver(observer), core.WithLogger(slog.New(slog.DiscardHandler))}
 	if cfg.Redis.Strict {
 		settings = append(settings, core.WithReplicas(1))
 	}
 	connect := func(addrs ...string) redis.UniversalClient {
 		return redis.NewUniversalClient(&redis.UniversalOptions{
 			Addrs: addrs, MasterName: cfg.Redis.MasterName,
-			Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
-				return new(net.Dialer).DialContext(ctx, network, cmp.Or(cfg.Via[addr], addr))
-			},
+			Dialer: dialer(cfg.Servers, &book.cut[cfg.Index]),
 		})
 	}
 	if !cfg.Redis.Quorum {
