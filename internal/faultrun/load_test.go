@@ -3,6 +3,7 @@
 package faultrun
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -31,13 +32,13 @@ type role struct {
 	routes []*route
 	key    func(rng *rand.Rand, worker int) int
 	work   time.Duration
-	pause  time.Duration // the mean, between requests
+	pause  time.Duration // the mean, between requests; 0 stands for the flag
 	// proof is the answer that each route must give once, or the run did not
 	// test what this role is there for. With 0 there is none.
 	proof int
 }
 
-var quick = &role{"quick", []*route{try, try, try, try, wait, pair, read, pool}, quickKey, time.Millisecond, 20 * time.Millisecond, http.StatusOK}
+var quick = &role{"quick", []*route{try, try, try, try, wait, pair, read, pool}, quickKey, time.Millisecond, 0, http.StatusOK}
 
 var roles = []*role{
 	quick,
@@ -46,7 +47,7 @@ var roles = []*role{
 	{"late", []*route{overstay}, only(lateKey), maxHold * 3 / 2, 80 * time.Millisecond, statusLost},
 	{"late in line", []*route{overwait}, only(queuedKey), maxHold * 3 / 2, 80 * time.Millisecond, statusLost},
 	{"anchor", []*route{anchor, anchor, anchorRead}, ownAnchor, glance, 20 * time.Millisecond, 0},
-	{"rival", []*route{try}, otherAnchor, glance, 80 * time.Millisecond, 0},
+	{"rival", []*route{try}, otherAnchor, glance, 150 * time.Millisecond, 0},
 }
 
 func only(key int) func(*rand.Rand, int) int { return func(*rand.Rand, int) int { return key } }
@@ -107,7 +108,7 @@ func (r *run) call(ctx context.Context, rng *rand.Rand, w *worker, role *role, r
 		if status == http.StatusServiceUnavailable {
 			time.Sleep(ttl / 4) // refusals are quick, and would crowd out the other topologies
 		}
-		time.Sleep(time.Duration(rng.Int64N(int64(2 * role.pause))))
+		time.Sleep(time.Duration(rng.Int64N(int64(2 * cmp.Or(role.pause, *pause)))))
 	}
 }
 

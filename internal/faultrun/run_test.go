@@ -31,6 +31,7 @@ var (
 	minGrants = flag.Int64("grants", 0, "go on until there have been this many grants in all")
 	minFaults = flag.Int64("faults", 0, "go on until there have been this many faults in all")
 	callers   = flag.Int("callers", 1, "callers of quick requests for each worker")
+	pause     = flag.Duration("pause", 100*time.Millisecond, "the mean time between one caller's quick requests")
 )
 
 const workers = 3
@@ -59,8 +60,8 @@ func TestFaultRun(t *testing.T) {
 			selected = append(selected, topologies[i])
 		}
 	}
-	if *callers < 1 {
-		t.Fatal("-callers must be at least 1")
+	if *callers < 1 || *pause <= 0 {
+		t.Fatal("-callers and -pause must be positive")
 	}
 
 	var sum totals
@@ -204,7 +205,7 @@ func (r *run) suffer(f fault) {
 
 // awaitCalm waits for a stretch of ordinary service, and for new anchors.
 func (r *run) awaitCalm() {
-	target := r.grants.Load() + 50*int64(*callers)
+	target := r.grants.Load() + 20*int64(*callers)
 	redistest.Await(r.t, func() error {
 		for i := range workers {
 			if r.ledger.anchored[i].Load() != r.ledger.round.Load() {

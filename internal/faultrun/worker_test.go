@@ -37,7 +37,7 @@ const (
 	ttl       = 600 * time.Millisecond
 	anchorTTL = 4 * time.Second // outlasts a failover
 	maxHold   = ttl / 2
-	glance    = 5 * time.Millisecond // how often a handler looks at its context
+	glance    = 20 * time.Millisecond // how often a handler looks at its context
 )
 
 type workerConfig struct {
