@@ -7,7 +7,6 @@ import (
 	"math"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/routelock/routelock/internal/key"
 	"github.com/routelock/routelock/internal/spec"
@@ -22,10 +21,12 @@ import (
 // ctx's deadline passed, it is also ErrBusy when the caller was queueing, and
 // ErrUnavailable when Redis had not answered. After an error nothing is held.
 func (l *Locker) Acquire(ctx context.Context, key string, opts ...Option) (*Lock, error) {
-	lock := &Lock{locker: l, parent: ctx, opts: spec.Defaults()}
-	if err := l.resolve(&lock.opts, opts); err != nil {
+	o := spareOptions.Get().(*spec.Options)
+	defer spareOptions.Put(o)
+	if err := l.resolve(o, opts); err != nil {
 		return nil, err
 	}
+	lock := &Lock{locker: l, parent: ctx, opts: o, label: o.Label, keep: o.Keep}
 	keys, err := lock.foldKeys(key)
 	if err != nil {
 		return nil, err
@@ -38,13 +39,15 @@ func (l *Locker) Acquire(ctx context.Context, key string, opts ...Option) (*Lock
 	if err = lock.take(keys, asked); err != nil {
 		err = explain(ctx, err)
 	}
-	failOpen := lock.opts.FailOpen && isOutage(err) && ctx.Err() == nil
+	failOpen := o.FailOpen && isOutage(err) && ctx.Err() == nil
 	l.acquired(lock, asked, err, failOpen)
 	if err != nil && !failOpen {
 		return nil, err
 	}
 	return lock, nil
 }
+
+var spareOptions = sync.Pool{New: func() any { return new(spec.Options) }}
 
 // isOutage says whether err is Redis's failure, and not a sign of a holder.
 func isOutage(err error) bool {
@@ -64,7 +67,6 @@ func (k *Lock) foldKeys(first string) (keys []string, err error) {
 		}
 		keys = append(keys, also)
 	}
-	k.opts.Also = nil
 	slices.Sort(keys)
 	if keys = slices.Compact(keys); len(keys) > spec.MaxKeys {
 		return nil, fmt.Errorf("%w: %d keys, where one lock may have %d", ErrBadKey, len(keys), spec.MaxKeys)
@@ -223,60 +225,5 @@ func isClosed(done <-chan struct{}) bool {
 		return true
 	default:
 		return false
-	}
-}
-
-// answered says whether Redis has answered all that the Lock is waiting for.
-func (k *Lock) answered() bool { return k.pending == 0 }
-
-var spareWakes = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
-
-// await frees the mutex until ready, done or the deadline, and returns ready's
-// last answer.
-func (k *Lock) await(done <-chan struct{}, deadline spec.Instant, ready func() bool) bool {
-	if k.willing = false; k.errand != nil {
-		errand := k.errand
-		k.errand = nil
-		k.locker.mu.Unlock()
-		errand.Run()
-		k.locker.mu.Lock()
-	}
-	if ready() {
-		return true
-	}
-	k.wake = spareWakes.Get().(chan struct{})
-	defer func() {
-		spareWakes.Put(k.wake) // a signal left in it only makes its next user look twice
-		k.wake = nil
-	}()
-	var late <-chan time.Time
-	if deadline != spec.Never {
-		timer := time.NewTimer(deadline - spec.Now())
-		defer timer.Stop()
-		late = timer.C
-	}
-	for woken := true; woken && !ready(); {
-		k.locker.mu.Unlock()
-		if done == nil && late == nil {
-			<-k.wake // much cheaper than a select
-		} else {
-			select {
-			case <-k.wake:
-			case <-done:
-				woken = false
-			case <-late:
-				woken = false
-			}
-		}
-		k.locker.mu.Lock()
-	}
-	return ready()
-}
-
-// signal wakes the caller in await, if there is one.
-func (k *Lock) signal() {
-	select {
-	case k.wake <- struct{}{}:
-	default:
 	}
 }

@@ -132,7 +132,7 @@ func (c *claim) isLive(now spec.Instant) bool {
 
 // ask sends an Acquire, always with a new ticket.
 func (c *claim) ask(now, deadline spec.Instant) {
-	l, opts := c.locker, &c.users[0].opts
+	l, opts := c.locker, c.users[0].opts
 	route := opts.Route
 	if route == "" {
 		route = opts.Label

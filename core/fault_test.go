@@ -189,6 +189,23 @@ func TestOutageShedsAcquires(t *testing.T) {
 	r.eventuallyHold(l, "order:1")
 }
 
+func TestRenewalsPassAFloodOfAcquires(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	lock := r.hold(l, "held", core.TTL(2*shortTTL))
+	// Every connection that carries an acquire hangs.
+	for range 64 {
+		_, deliver := r.proxy.Hold("order")
+		defer func() { go deliver() }()
+	}
+	ctx, cancel := context.WithCancel(background)
+	defer cancel()
+	for i := range 60 {
+		r.start(ctx, l, fmt.Sprint("order:", i))
+		r.keeps(lock, shortTTL/15)
+	}
+}
+
 func TestCutOffHolderIsCancelledBeforeItsSuccessorEnters(t *testing.T) {
 	r := newRig(t)
 	var log logbook

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/routelock/routelock/internal/key"
 	"github.com/routelock/routelock/internal/spec"
@@ -17,8 +18,10 @@ import (
 type Lock struct {
 	locker     *Locker
 	parent     context.Context
-	outer      *Lock // the Lock in parent, if any
-	opts       spec.Options
+	outer      *Lock         // the Lock in parent, if any
+	opts       *spec.Options // while it is acquiring
+	label      string
+	keep       time.Duration
 	key        [1]string
 	claims     []*claim // sorted by key; fixed once Acquire returns; none if it failed open
 	firstClaim [1]*claim
@@ -102,9 +105,9 @@ func (k *Lock) release() {
 	for _, c := range k.claims {
 		c.expire(now)
 	}
-	if k.opts.Keep > 0 && k.succeeded.Load() && k.loss == nil {
+	if k.keep > 0 && k.succeeded.Load() && k.loss == nil {
 		for _, c := range k.claims {
-			c.keep = max(c.keep, k.opts.Keep)
+			c.keep = max(c.keep, k.keep)
 		}
 	}
 	k.released = true

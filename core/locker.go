@@ -97,11 +97,11 @@ func Key(template string, values ...string) (string, error) { return key.Fill(te
 // Validate returns the error that [Locker.Acquire] would give for these
 // options, so that a program can check them at start-up. The adapters do.
 func (l *Locker) Validate(opts ...Option) error {
-	o := spec.Defaults()
-	return l.resolve(&o, opts)
+	return l.resolve(new(spec.Options), opts)
 }
 
 func (l *Locker) resolve(o *spec.Options, opts []Option) error {
+	*o = spec.Defaults()
 	for _, set := range opts {
 		set(o)
 	}

@@ -104,7 +104,7 @@ func (r *reporter) lostLater(k *Lock) {
 }
 
 func (r *reporter) observe(k *Lock, event Event) {
-	event.Key, event.Label = k.Key(), k.opts.Label
+	event.Key, event.Label = k.Key(), k.label
 	for _, observer := range r.observers {
 		observer(k.parent, event)
 	}
@@ -119,7 +119,7 @@ func (r *reporter) warn(t *throttle, burst int, level slog.Level, message string
 	if t == &r.outages || t == &r.failOpens {
 		r.inOutage.Store(true)
 	}
-	r.log.LogAttrs(k.parent, level, message, slog.String("key", k.Key()), slog.String("label", k.opts.Label),
+	r.log.LogAttrs(k.parent, level, message, slog.String("key", k.Key()), slog.String("label", k.label),
 		slog.Any("error", err), slog.Int("unlogged", skipped))
 }
 

@@ -1,31 +1,46 @@
 package store
 
 import (
-	"errors"
 	"runtime"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/routelock/routelock/internal/spec"
 )
 
 const (
-	// maxBatch keeps one script call to about a millisecond of Redis's time.
+	// maxBatch keeps one script call to about two milliseconds of Redis's time.
 	maxBatch = 1024
 	// maxBacklog is how many acquires may wait for one server.
 	maxBacklog = 1 << 16
+	// congestion is the backlog at which acquires are shed for their age too.
+	congestion = 2 * maxBatch
 	// minLanes lets Redis work on one batch while the next is gathered.
 	minLanes = 2
 	// laneSpacing is how much of the round trip earns one more lane.
 	laneSpacing = 100 * time.Microsecond
 	// stall is how long a batch may hold up the next, in case its connection died.
 	stall = 10 * time.Millisecond
-	// persistence is the least time for which a Release is tried again.
-	persistence = time.Minute
 )
+
+// The queues, in the order in which they are served.
+const (
+	renewals = iota
+	releases
+	backlog // acquires, and operators' questions
+	queueCount
+)
+
+func queueOf(op *Op) int {
+	switch op.Verb {
+	case Check, Renew:
+		return renewals
+	case Release:
+		return releases
+	}
+	return backlog
+}
 
 // A batcher is the group commit for one server. Operations that are ready at
 // the same moment leave together on one of a few lanes. It answers each by its
@@ -37,10 +52,10 @@ type batcher struct {
 	maxLanes int
 
 	mu         sync.Mutex
-	urgent     []*Op
-	backlog    []*Op
+	queues     [queueCount][]*Op
 	later      []*Op // backing off
 	flying     []*lane
+	load       int // operations on the flying lanes
 	idle       []*lane
 	gathering  bool // a lane is about to take what is waiting
 	crowded    bool // the last batch had company, so more is probably coming
@@ -63,7 +78,7 @@ type lane struct {
 }
 
 func newBatcher(e *env, maxLanes int, send func([]*Op)) *batcher {
-	b := &batcher{env: e, send: send, maxLanes: maxLanes}
+	b := &batcher{env: e, send: send, maxLanes: max(maxLanes, minLanes+1)}
 	b.resubmit = b.accept
 	b.alarm = spec.NewAlarm(b.patrol)
 	return b
@@ -79,14 +94,19 @@ func (b *batcher) submit(op *Op) error {
 		}
 		b.trial, b.trialUntil = op, op.Deadline
 	}
-	if !op.urgent() && len(b.backlog) >= maxBacklog {
+	if queueOf(op) == backlog && (len(b.queues[backlog]) >= maxBacklog || b.congested(op.Start, b.Timeout/4)) {
 		return errOverloaded
 	}
-	if op.Willing && !b.crowded && !b.gathering && len(b.flying)+len(b.urgent)+len(b.backlog) == 0 {
+	if op.Willing && !b.crowded && !b.gathering && len(b.flying) == 0 && b.ready() == 0 {
 		b.gathering, op.Errand = true, b
 	}
 	b.enqueue(op, op.Start)
 	return nil
+}
+
+// congested says whether the backlog is long, and its head older than age.
+func (b *batcher) congested(now spec.Instant, age time.Duration) bool {
+	return len(b.queues[backlog]) >= congestion && now-b.queues[backlog][0].Start > age
 }
 
 // accept queues a retry or an undo. Those are never shed.
@@ -97,25 +117,39 @@ func (b *batcher) accept(op *Op) {
 }
 
 func (b *batcher) enqueue(op *Op, now spec.Instant) {
-	if op.urgent() {
-		b.urgent = append(b.urgent, op)
-	} else {
-		b.backlog = append(b.backlog, op)
-	}
+	queue := &b.queues[queueOf(op)]
+	*queue = append(*queue, op)
 	if !op.answered {
 		b.alarm.Set(op.Deadline)
 	}
 	b.dispatch(now)
 }
 
-// dispatch starts a lane on what is waiting, if one more may fly. Few lanes
-// make large batches, which spare Redis; but with a long round trip an
-// operation would then wait for a lane, so their number follows it.
+// lanes is how many batches should be in flight. Few lanes make large batches,
+// which spare Redis; but with a long round trip an operation would then wait
+// for a lane, so their number follows it.
+func (b *batcher) lanes() int { return minLanes + int(b.roundTrip/laneSpacing) }
+
+// room is how many operations besides renewals may leave now. A renewal always
+// finds a free lane, and little work ahead of it in Redis.
+func (b *batcher) room() int {
+	if len(b.flying) >= b.maxLanes-1 {
+		return 0
+	}
+	return max(b.lanes()*maxBatch-b.load, 0)
+}
+
+// ready is how many operations could leave now.
+func (b *batcher) ready() int {
+	return len(b.queues[renewals]) + min(len(b.queues[releases])+len(b.queues[backlog]), b.room())
+}
+
+// dispatch starts a lane on what is ready, if one more may fly.
 func (b *batcher) dispatch(now spec.Instant) {
-	if b.gathering || len(b.urgent)+len(b.backlog) == 0 || len(b.flying) >= b.maxLanes {
+	if b.gathering || b.ready() == 0 || len(b.flying) >= b.maxLanes {
 		return
 	}
-	if len(b.flying) >= minLanes+int(b.roundTrip/laneSpacing) && now < b.launched+stall {
+	if len(b.flying) >= b.lanes() && now < b.launched+stall {
 		b.alarm.Set(b.launched + stall)
 		return
 	}
@@ -146,6 +180,7 @@ func (b *batcher) Run() { b.trip(new(lane)) }
 // trip carries what is waiting to Redis, and answers it.
 func (b *batcher) trip(l *lane) {
 	start := b.launch(l)
+	l.todo.run(b)
 	if len(l.ops) > 0 {
 		b.send(l.ops)
 	}
@@ -157,15 +192,21 @@ func (b *batcher) trip(l *lane) {
 func (b *batcher) launch(l *lane) spec.Instant {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, queue := range []*[]*Op{&b.urgent, &b.backlog} {
-		n := min(len(*queue), maxBatch-len(l.ops))
-		l.ops = append(l.ops, (*queue)[:n]...)
-		*queue = slices.Delete(*queue, 0, n)
+	now := spec.Now()
+	// An acquire that is sent too late to be answered costs Redis an undo as well.
+	for ; b.congested(now, b.Timeout/2); b.queues[backlog] = b.queues[backlog][1:] {
+		b.answer(b.queues[backlog][0], failure(errOverloaded), &l.todo)
 	}
-	b.gathering, b.crowded, b.launched = false, len(l.ops) > 1, spec.Now()
-	b.flying = append(b.flying, l)
-	b.dispatch(b.launched)
-	return b.launched
+	size := min(b.ready(), maxBatch)
+	for i, queue := range b.queues {
+		n := min(len(queue), size-len(l.ops))
+		l.ops = append(l.ops, queue[:n]...)
+		b.queues[i] = slices.Delete(queue, 0, n)
+	}
+	b.gathering, b.crowded, b.launched = false, size > 1, now
+	b.flying, b.load = append(b.flying, l), b.load+size
+	b.dispatch(now)
+	return now
 }
 
 func (b *batcher) land(l *lane, start spec.Instant, todo *followUp) {
@@ -182,6 +223,7 @@ func (b *batcher) land(l *lane, start spec.Instant, todo *followUp) {
 			b.answer(op, op.reply, todo)
 		}
 	}
+	b.load -= len(l.ops)
 	l.ops = slices.Delete(l.ops, 0, len(l.ops))
 	b.flying = slices.DeleteFunc(b.flying, func(f *lane) bool { return f == l })
 }
@@ -199,8 +241,8 @@ func (b *batcher) park(l *lane) {
 	b.dispatch(spec.Now())
 }
 
-// hear notes a reply. The estimate of the round trip drops at once and rises
-// slowly, as it is meant to measure the network and not the load.
+// hear notes a reply. The round trip is the least seen, as it is meant to
+// measure the network and not the load.
 func (b *batcher) hear(now spec.Instant, roundTrip time.Duration) {
 	b.heard, b.outage, b.trial, b.trialUntil = now, nil, nil, 0
 	if b.roundTrip == 0 || roundTrip < b.roundTrip {
@@ -217,116 +259,6 @@ func (b *batcher) heartbeat(roundTrip time.Duration) {
 	b.hear(spec.Now(), roundTrip)
 }
 
-// setback decides what follows a failed attempt.
-func (b *batcher) setback(op *Op, now spec.Instant, todo *followUp) {
-	if op.outcome == unknown && op.Verb == Acquire {
-		op.Ticket.unsure.Store(true)
-	}
-	if op.outcome == offline {
-		b.outage = op.reply.Err
-	}
-	op.touched = op.touched || op.outcome >= voided
-	op.migrating = op.detour.moving
-	if op.outcome != bounced && op.outcome != unknown {
-		b.answer(op, op.reply, todo)
-	} else if now >= op.Deadline {
-		b.timeOut(op, now, todo)
-	}
-	if op.answered && !b.persists(op, now) {
-		return
-	}
-	op.notBefore = now + min(time.Duration(op.attempts/2)*10*time.Millisecond, 100*time.Millisecond)
-	op.attempts = min(op.attempts+1, 100)
-	if op.notBefore == now {
-		todo.again = append(todo.again, op)
-		return
-	}
-	b.later = append(b.later, op)
-	b.alarm.Set(op.notBefore)
-}
-
-// persists says whether op goes on although nobody waits for it any more.
-func (b *batcher) persists(op *Op, now spec.Instant) bool {
-	return op.Verb == Release && now < op.Start+max(op.Lease, persistence) && b.ctx.Err() == nil &&
-		!errors.Is(op.reply.Err, redis.ErrClosed) && !errors.As(op.reply.Err, new(scriptError))
-}
-
-func (b *batcher) answer(op *Op, result Result, todo *followUp) {
-	if op.answered {
-		return
-	}
-	op.answered, op.Result = true, result
-	todo.answer = append(todo.answer, op)
-	if op == b.trial {
-		b.trial, b.trialUntil = nil, 0
-	}
-	switch {
-	case op.Verb == Acquire && result.Status != OK && result.Status != Queued && op.touched:
-		todo.again = append(todo.again, op.undo())
-	case op.Verb == Release && result.Status == Lost && op.touched:
-		op.Status = OK // the attempt whose reply was lost had released it
-	}
-}
-
-func (b *batcher) timeOut(op *Op, now spec.Instant, todo *followUp) {
-	err := errTimeout
-	if op.migrating {
-		err = errMigrating
-	} else if op.Verb == Acquire && !op.answered && now >= b.heard+b.Timeout {
-		b.outage = err
-	}
-	b.answer(op, failure(err), todo)
-}
-
-// patrol runs on the alarm. It answers what is overdue, and resumes what has
-// backed off or is stuck behind a stalled lane.
-func (b *batcher) patrol() {
-	var todo followUp
-	defer todo.run(b)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	now, next := spec.Now(), spec.Never
-
-	// overdue answers op if it is late, and says whether it can be dropped.
-	overdue := func(op *Op) bool {
-		if op.answered {
-			return op.Verb != Release
-		}
-		if now < op.Deadline {
-			next = min(next, op.Deadline)
-			return false
-		}
-		b.timeOut(op, now, &todo)
-		return op.Verb != Release
-	}
-	for _, l := range b.flying {
-		for _, op := range l.ops {
-			if op.Verb == Acquire && !op.answered && now >= op.Deadline {
-				op.touched = true
-				op.Ticket.unsure.Store(true)
-			}
-			overdue(op)
-		}
-	}
-	b.urgent = slices.DeleteFunc(b.urgent, func(op *Op) bool { return overdue(op) || op.answered && now > op.Start+max(op.Lease, persistence) })
-	b.backlog = slices.DeleteFunc(b.backlog, overdue)
-	b.later = slices.DeleteFunc(b.later, func(op *Op) bool {
-		if overdue(op) {
-			return true
-		}
-		if now < op.notBefore {
-			next = min(next, op.notBefore)
-			return false
-		}
-		todo.again = append(todo.again, op)
-		return true
-	})
-
-	b.alarm.Clear()
-	b.alarm.Set(max(next, now+time.Millisecond)) // each patrol walks every queue
-	b.dispatch(now)
-}
-
 // retire ends the idle lanes. What is queued, now or later, is still carried.
 func (b *batcher) retire() {
 	b.mu.Lock()
@@ -336,20 +268,4 @@ func (b *batcher) retire() {
 		close(l.wake)
 	}
 	b.idle = nil
-}
-
-// followUp is the work that must wait until the batcher's mutex is free.
-type followUp struct{ again, answer []*Op }
-
-func (f *followUp) run(b *batcher) {
-	for _, op := range f.again {
-		b.resubmit(op)
-	}
-	for _, op := range f.answer {
-		finished := op.Status != Failed // one that failed may still be on a lane
-		if op.Caller.Answer(op); finished {
-			op.recycle()
-		}
-	}
-	f.again, f.answer = slices.Delete(f.again, 0, len(f.again)), slices.Delete(f.answer, 0, len(f.answer))
 }

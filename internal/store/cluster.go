@@ -36,7 +36,7 @@ var errNoNode = errors.New("no redis node serves the key's slot")
 func newCluster(e *env, client *redis.ClusterClient) *cluster {
 	c := &cluster{env: e, client: client}
 	c.atlas.Store(&atlas{})
-	c.lobby = newBatcher(e, 1, c.place)
+	c.lobby = newBatcher(e, minLanes, c.place)
 	c.lobby.resubmit = c.resubmit
 	e.spawn(c.follow)
 	return c

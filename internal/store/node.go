@@ -37,7 +37,7 @@ func newNode(e *env, client *redis.Client, h *history) *node {
 	n.history.Store(h)
 	n.owns = func(string) bool { return true }
 	// A fifth of the pool stays free for the application.
-	lanes := min(max(client.Options().PoolSize*4/5, minLanes), 64)
+	lanes := min(client.Options().PoolSize*4/5, 64)
 	n.batcher = newBatcher(e, lanes, n.carry)
 	return n
 }

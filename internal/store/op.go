@@ -149,9 +149,6 @@ func (op *Op) fail(err error, o outcome) { op.reply, op.outcome = failure(err), 
 // leases says whether the Op obtains or extends a lease.
 func (op *Op) leases() bool { return op.Verb <= Renew }
 
-// urgent says whether the Op serves a lock that exists. Those go first.
-func (op *Op) urgent() bool { return op.Verb >= Check && op.Verb <= Release }
-
 // bare says whether the Op can do with its lock's key alone: an exclusive
 // holder's can. While a slot migrates, Redis runs a script only if all its keys
 // exist on one side.
