@@ -72,6 +72,7 @@ func TestRestartFromAnOldSnapshotIsNoticed(t *testing.T) {
 	r.server.Restart()
 	r.loses(lock)
 	r.refused(core.ErrUnavailable, l, "k")
+	r.is(lock.Release(), core.ErrLost)
 }
 
 func TestOldSnapshotIsNoticedAfterANewProcessHasUsedIt(t *testing.T) {
@@ -86,6 +87,7 @@ func TestOldSnapshotIsNoticedAfterANewProcessHasUsedIt(t *testing.T) {
 	r.proxy.Heal()
 	r.loses(lock)
 	r.refused(core.ErrUnavailable, l, "k")
+	r.is(lock.Release(), core.ErrLost)
 }
 
 func TestRestartThatKeepsItsDataKeepsItsLocks(t *testing.T) {
