@@ -82,6 +82,9 @@ func TestStoredFormat(t *testing.T) {
 		t.Fatalf("%+v", info)
 	}
 	r.refused(core.ErrBusy, l, "read", core.Shared())
+	if clock := client.Get(background, r.prefix+"%rl:clock").Val(); len(clock) != 64 || clock[:16] < fmt.Sprint(lock.Fence()) {
+		t.Fatalf("the clock is %q", clock)
+	}
 	r.each("set", r.prefix+"paid", "rl1:1700000000000000:done:"+writer)
 	r.refused(core.ErrDone, l, "paid")
 }

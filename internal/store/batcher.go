@@ -128,7 +128,7 @@ func (b *batcher) enqueue(op *Op, now spec.Instant) {
 // lanes is how many batches should be in flight. Few lanes make large batches,
 // which spare Redis; but with a long round trip an operation would then wait
 // for a lane, so their number follows it.
-func (b *batcher) lanes() int { return minLanes + int(b.roundTrip/laneSpacing) }
+func (b *batcher) lanes() int { return max(minLanes, int(b.roundTrip/laneSpacing)) }
 
 // room is how many operations besides renewals may leave now. A renewal always
 // finds a free lane, and little work ahead of it in Redis.

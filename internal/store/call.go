@@ -4,6 +4,7 @@ import (
 	"context"
 	_ "embed" // the scripts
 	"errors"
+	"fmt"
 	"net"
 	"strconv"
 	"strings"
@@ -85,7 +86,7 @@ func (once) NoRetry() bool { return true }
 // command encodes the call. With withSource it also loads the script.
 func (c *call) command(ctx context.Context, withSource bool) once {
 	count := len(c.ops[frees]) + len(c.ops[takes]) + len(c.ops[others]) + len(c.ops[extends])
-	args := append(make([]any, 0, 4*count+10), "evalsha", &batchHash, nil)
+	args := append(make([]any, 0, 3*count+8), "evalsha", &batchHash, nil)
 	if withSource {
 		args[0], args[1] = "eval", &batchSource
 	}
@@ -98,30 +99,34 @@ func (c *call) command(ctx context.Context, withSource bool) once {
 		}
 	}
 	if c.clock != "" {
-		for _, ops := range c.ops[:extends] {
-			for _, op := range ops {
+		args = append(args, &c.clock)
+		for op := range c.all {
+			if op.Ticket.line != "" && runOf(op) != extends {
 				args = append(args, &op.Ticket.line)
 			}
 		}
-		args = append(args, &c.clock)
 	}
 	args[2] = len(args) - 3
 
-	for _, ops := range c.ops {
-		args = append(args, len(ops))
+	args = append(args, len(c.ops[frees]), len(c.ops[takes]), &c.seen, "")
+	if n, m := len(c.ops[others]), len(c.ops[extends]); n+m > 0 || c.reloads {
+		args[len(args)-1] = fmt.Sprint(n, m, floor, c.reloads)
 	}
-	args = append(args, &c.seen, floor, c.reloads)
 	for op := range c.all {
 		args = append(args, &op.Ticket.id)
-	}
-	for _, op := range c.ops[takes] {
-		args = append(args, millis(op.Lease))
 	}
 	for _, op := range c.ops[others] {
 		args = append(args, sentence(op))
 	}
 	for _, op := range c.ops[extends] {
 		args = append(args, millis(op.Lease), &op.Fence)
+	}
+	leases := c.ops[takes]
+	for n := len(leases); n > 1 && leases[n-1].Lease == leases[n-2].Lease; n-- {
+		leases = leases[:n-1]
+	}
+	for _, op := range leases {
+		args = append(args, millis(op.Lease))
 	}
 	c.cmd = redis.NewCmd(ctx, args...)
 	return once{c.cmd}
@@ -151,20 +156,23 @@ func sentence(op *Op) string {
 
 // decode gives each operation its reply, and returns the clock.
 func (c *call) decode() (clock string, err error) {
-	reply, err := c.cmd.Slice()
-	if err == nil && len(reply) < 2 {
-		err = errReply
-	}
-	if err != nil {
+	if err := c.cmd.Err(); err != nil {
 		for op := range c.all {
 			blame(op, err)
 		}
 		return "", err
 	}
-	for op := range c.all {
-		op.reply = Result{Number: number(reply[1])}
+	var fence int64
+	var exceptions []any
+	if reply, listed := c.cmd.Val().([]any); listed {
+		clock, fence, exceptions = text(reply[0]), number(reply[1]), reply[2:]
+	} else if clock = text(c.cmd.Val()); clock != "" {
+		fence = fenceAt(clock, 0)
 	}
-	for _, entry := range reply[2:] {
+	for op := range c.all {
+		op.reply = Result{Number: fence}
+	}
+	for _, entry := range exceptions {
 		fields, _ := entry.([]any)
 		op := c.at(int(number(fields[0])) - 1)
 		op.reply = Result{Status: Status(number(fields[1])), Number: number(fields[2])}
@@ -177,7 +185,13 @@ func (c *call) decode() (clock string, err error) {
 			op.reply.Expires = duration(fields[3])
 		}
 	}
-	return text(reply[0]), nil
+	return clock, nil
+}
+
+// fenceAt returns one of the clock's four fences.
+func fenceAt(clock string, i int) int64 {
+	fence, _ := strconv.ParseInt(clock[16*i:16*i+16], 10, 64)
+	return fence
 }
 
 func (c *call) at(index int) *Op {

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"strconv"
 	"sync"
 	"time"
 
@@ -49,14 +48,10 @@ func (h *history) latest() int64 {
 // and reports a loss that it shows. Only a clock that the replicas have
 // acknowledged is expected to last.
 func (h *history) observe(clock string, sent spec.Instant, acknowledged bool) (lost bool) {
-	var fences [4]int64
-	if len(clock) != 16*len(fences) {
+	if clock == "" {
 		return false
 	}
-	for i := range fences {
-		fences[i], _ = strconv.ParseInt(clock[16*i:16*i+16], 10, 64)
-	}
-	last, first, gapFrom, gapTo := fences[0], fences[1], fences[2], fences[3]
+	last, first, gapFrom, gapTo := fenceAt(clock, 0), fenceAt(clock, 1), fenceAt(clock, 2), fenceAt(clock, 3)
 
 	h.mu.Lock()
 	defer h.mu.Unlock()

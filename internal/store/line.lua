@@ -20,7 +20,8 @@ local REVOKED = { letter = 'r', base = -1e14 }
 local FENCE = { letter = 'f', base = 0, min = '0', max = '+inf' }
 local READERS, SEMAPHORE = 'rl1:readers', 'rl1:semaphore'
 
-stamp = stamp or tick()
+if not stamp then tick() end
+if not lines then nameLines() end
 local now = math.floor(micros / 1000)
 
 -- The operation in hand: its keys, and the lock's value (false when free).
@@ -63,6 +64,7 @@ end
 local function lease(id, deadline)
   put(LEASE, id, math.max(deadline, get(LEASE, id) or 0))
   cover(line, deadline)
+  linesUntil = math.max(linesUntil, deadline)
 end
 
 local function occupy(text, ms)
@@ -106,7 +108,7 @@ end
 
 local function grant(id, deadline)
   local limit = limitOf(id)
-  stamp = tick()
+  tick()
   if limit == 1 then
     occupy('rl1:' .. stamp .. ':' .. id, deadline - now)
     forget(id)
@@ -155,7 +157,7 @@ end
 
 -- open reads operation i's key and brings it up to date.
 local function open(i)
-  lock, line = KEYS[i], KEYS[count + i]
+  lock, line = KEYS[i], lines[i]
   value = call('GET', lock)
   hasLine = lined[i] or call('EXISTS', line) == 1
   leave(ids(LEASE, '-1', now))
@@ -198,7 +200,7 @@ function verbs.acquire(id, ms)
   if fits(limitOf(id)) and size(PLACE) == 0 then return OK, grant(id, now + ms) end
   if not string.find(id, '^%S+ %d+ 1') then return BUSY end
   allowWrites()
-  stamp = tick()
+  tick()
   lease(id, now + ms)
   put(PLACE, id, fence)
   return QUEUED, fence, call('PTTL', lock)
@@ -214,7 +216,8 @@ function verbs.release(id, keep, bar)
     leave({ id })
     admit()
   elseif state == 'held' and keep > 0 then
-    status, stamp = OK, tick()
+    status = OK
+    tick()
     occupy('rl1:' .. stamp .. ':done:' .. id, keep)
     admit()
   elseif state ~= 'done' then
@@ -262,9 +265,9 @@ end
 local function settle(i)
   local verb, a, b = 'release', 0, 0
   if i > lastTake then
-    verb, a, b = string.match(ARGV[PARAM + i], '^(%a+) (%d+) (%d+)$')
+    verb, a, b = string.match(ARGV[OTHERS + i], '^(%a+) (%d+) (%d+)$')
   elseif i > lastFree then
-    verb, a = 'acquire', ARGV[PARAM + i]
+    verb, a = 'acquire', ARGV[math.min(TAKES + i, #ARGV)]
   end
   if verb ~= 'acquire' then allowWrites() end
   open(i)
@@ -279,4 +282,4 @@ for _, i in ipairs(unsettled) do
   end
   reply[#reply + 1] = { i, status, a or 0, b or 0 }
 end
-return finish(stamp)
+return finish()

@@ -58,7 +58,6 @@ var (
 	errTimeout    = errors.New("redis did not answer in time")
 	errOverloaded = errors.New("too many acquires are waiting for redis")
 	errUnacked    = errors.New("too few replicas acknowledged the write")
-	errReply      = errors.New("unexpected reply from redis")
 )
 
 // An Op is one request about one key. After Submit it belongs to the store,

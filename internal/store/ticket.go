@@ -23,9 +23,10 @@ const maxRoute = 200
 type Ticket struct {
 	Serial uint64
 
-	lock, line, id string
-	exclusive      bool
-	slot           uint16
+	lock, id  string
+	line      string // only a cluster needs it declared; elsewhere the script names it
+	exclusive bool
+	slot      uint16
 	// unsure is set once an attempt has gone unanswered. A copy of the Acquire
 	// may then still arrive, so the Release bars the id.
 	unsure atomic.Bool
@@ -81,9 +82,9 @@ func (l *layout) NewTicket(key string, limit int, queues bool, route string) *Ti
 	lock := len(b)
 	if l.cluster {
 		t.slot = slotOf(string(b))
+		b = append(append(append(b, l.prefix...), spec.Reserved...), l.tag(t.slot)...)
+		b = append(append(b, "line:"...), key...)
 	}
-	b = append(append(append(b, l.prefix...), spec.Reserved...), l.tag(t.slot)...)
-	b = append(append(b, "line:"...), key...)
 	line := len(b)
 	b = strconv.AppendUint(append(append(b, l.locker...), '.'), t.Serial, 10)
 	b = append(strconv.AppendInt(append(b, ' '), int64(limit), 10), " 0"...)
@@ -97,5 +98,5 @@ func (l *layout) NewTicket(key string, limit int, queues bool, route string) *Ti
 
 // copyTo makes c the same ticket, for one node of a quorum.
 func (t *Ticket) copyTo(c *Ticket) {
-	c.lock, c.line, c.id, c.exclusive = t.lock, t.line, t.id, t.exclusive
+	c.lock, c.id, c.exclusive = t.lock, t.id, t.exclusive
 }
