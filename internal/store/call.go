@@ -21,7 +21,7 @@ var (
 	//go:embed history.lua
 	historyLua string
 
-	batchSource   = batchLua + lineLua
+	batchSource   = strings.Replace(batchLua, "-- include line.lua", lineLua, 1)
 	batchHash     = redis.NewScript(batchSource).Hash()
 	historyScript = redis.NewScript(historyLua)
 )
@@ -165,7 +165,8 @@ func (c *call) decode() (clock string, err error) {
 	var fence int64
 	var exceptions []any
 	if reply, listed := c.cmd.Val().([]any); listed {
-		clock, fence, exceptions = text(reply[0]), number(reply[1]), reply[2:]
+		clock, fence = text(reply[0]), number(reply[1])
+		exceptions, _ = reply[2].([]any)
 	} else if clock = text(c.cmd.Val()); clock != "" {
 		fence = fenceAt(clock, 0)
 	}

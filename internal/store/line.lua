@@ -1,5 +1,4 @@
-
--- The contended path: the rest of batch.lua's script. It settles one operation
+-- The contended path, which runs inside batch.lua. It settles one operation
 -- at a time, and each may run twice or late without harm.
 --
 -- A line is five sorted tables in one zset, so that it is one key to expire
@@ -20,8 +19,6 @@ local REVOKED = { letter = 'r', base = -1e14 }
 local FENCE = { letter = 'f', base = 0, min = '0', max = '+inf' }
 local READERS, SEMAPHORE = 'rl1:readers', 'rl1:semaphore'
 
-if not stamp then tick() end
-if not lines then nameLines() end
 local now = math.floor(micros / 1000)
 
 -- The operation in hand: its keys, and the lock's value (false when free).
@@ -29,6 +26,11 @@ local lock, line, hasLine, value
 
 -- Lua's own conversion would round a 16-digit number.
 local function digits(n) return string.format('%d', n) end
+
+local function tick()
+  fence = fence + 1
+  stamp = string.format('%016d', fence)
+end
 
 local function get(tbl, id)
   local score = hasLine and call('ZSCORE', line, tbl.letter .. id)
@@ -157,7 +159,7 @@ end
 
 -- open reads operation i's key and brings it up to date.
 local function open(i)
-  lock, line = KEYS[i], lines[i]
+  lock, line = KEYS[i], lineOf(i)
   value = call('GET', lock)
   hasLine = lined[i] or call('EXISTS', line) == 1
   leave(ids(LEASE, '-1', now))
@@ -280,6 +282,5 @@ for _, i in ipairs(unsettled) do
     a = type(status) == 'table' and status.err or tostring(status)
     status = FAILED
   end
-  reply[#reply + 1] = { i, status, a or 0, b or 0 }
+  exceptions[#exceptions + 1] = { i, status, a or 0, b or 0 }
 end
-return finish()
