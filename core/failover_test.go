@@ -216,6 +216,35 @@ func TestSlotMigratesUnderHeldLocks(t *testing.T) {
 	}
 }
 
+// A crowded batch spans its node's slots, and must stay out of one that moves.
+func TestCrowdedBatchesRespectAMigratingSlot(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w := single(cluster.Client()).world(t)
+	a, b := w.warm(), w.warm(core.WithTimeout(time.Second))
+	ahead := time.Now().Add(time.Hour).UnixMicro()
+	w.is(w.hold(a, "item:1").Release(), nil)
+	master := cluster.MasterFor(w.prefix + "item:1").Client()
+	clock := master.ClusterGetKeysInSlot(background, cluster.Slot(w.prefix+"item:1"), 1).Val()[0]
+	w.is(master.SetRange(background, clock, 0, fmt.Sprint(ahead)).Err(), nil)
+
+	lock := w.hold(a, "item:0", append(items(100), core.TTL(2*shortTTL))...)
+	if lock.FenceOf("item:1") <= ahead {
+		t.Fatalf("fence %d in a slot whose clock was at %d", lock.FenceOf("item:1"), ahead)
+	}
+	migration := cluster.BeginMigration(w.prefix + "item:0")
+	migration.MoveKeys()
+	w.keeps(lock, 3*shortTTL)
+	var crowd []core.Option
+	for i := range 100 {
+		crowd = append(crowd, core.AlsoLock(fmt.Sprint("other:", i)))
+	}
+	w.refused(core.ErrUnavailable, b, "item:0", crowd...)
+	migration.Finish()
+	w.is(lock.Release(), nil)
+	w.empties()
+}
+
 func TestMigrationNeitherFailsOpenNorKeepsADepartedWaiter(t *testing.T) {
 	t.Parallel()
 	cluster := redistest.Cluster(t, 3, 0)

@@ -29,13 +29,30 @@
 --   Reply the clock, or "" if it was not touched; the takes have its last
 --         fence. If any operation did not simply succeed: {that, the takes'
 --         fence, a list of {index, status, a, b}}.
+--
+-- On a cluster, one call may span a node's slots, as Redis lets a script with
+-- no "#!" line do. It declares only the clock, and its ARGV starts with "span",
+-- the number of KEYS, and those. Redis refuses each command whose key has left
+-- or may have. What a span cannot settle it hands back, to be sent AGAIN alone.
 
-local OK, BUSY, QUEUED, DONE, LOST, FAILED = 0, 1, 2, 3, 4, 5
+local OK, BUSY, QUEUED, DONE, LOST, FAILED, AGAIN = 0, 1, 2, 3, 4, 5, 6
 local HEADER = 4
 local ID = 22 -- where the id starts in an exclusive holder's value
 local FENCES = 64 -- the length of a clock with no lines
 
-local KEYS, ARGV, call, sub = KEYS, ARGV, redis.call, string.sub
+local KEYS, ARGV, call, try, sub = KEYS, ARGV, redis.call, redis.pcall, string.sub
+local spans, callOnAll = ARGV[1] == 'span', call
+if spans then
+  KEYS, ARGV = { unpack(ARGV, 3, ARGV[2] + 2) }, { unpack(ARGV, ARGV[2] + 3) }
+  callOnAll = function(command, ...)
+    local each = { ... }
+    for i = 1, #each do
+      local answer = redis.pcall(command, each[i])
+      each[i] = type(answer) == 'table' and answer[1] or false
+    end
+    return each
+  end
+end
 local others, extends, floor, reloaded = 0, 0, 0, 'false'
 if ARGV[4] ~= '' then others, extends, floor, reloaded = string.match(ARGV[4], '(%d+) (%d+) (%d+) (%a+)') end
 local lastFree = ARGV[1] + 0
@@ -56,13 +73,15 @@ end
 local exceptions, unsettled = {}, {}
 
 -- One read serves the frees and the clock.
-local values = call('MGET', clock or KEYS[1], unpack(KEYS, 1, lastFree))
+local values = callOnAll('MGET', clock or KEYS[1], unpack(KEYS, 1, lastFree))
 local stored = clock and values[1]
 
 -- An operation on a key that has a line must go through it. Where no key has
 -- one, as when no lock waits or shares, the clock saves looking.
 local lined = {}
-if clock and lastTake > 0 and not (stored and #stored == FENCES) then
+if spans then
+  for i = 1, lastTake do lined[i] = try('EXISTS', lineOf(i)) ~= 0 end
+elseif clock and lastTake > 0 and not (stored and #stored == FENCES) then
   local lines = {}
   for i = 1, lastTake do lines[i] = lineOf(i) end
   if call('EXISTS', unpack(lines)) > 0 then
@@ -82,17 +101,17 @@ for i = 1, lastFree do
     exceptions[#exceptions + 1] = { i, LOST, 0, 0 }
   end
 end
-if owned > 0 then call('DEL', unpack(values, 1, owned)) end
+if owned > 0 then callOnAll('DEL', unpack(values, 1, owned)) end
 if count > 0 and owned == count and reloaded == 'false' then return '' end
 
 -- The extends.
 if count > lastOther then
-  values = call('MGET', unpack(KEYS, lastOther + 1, count))
+  values = callOnAll('MGET', unpack(KEYS, lastOther + 1, count))
   for n = 1, count - lastOther do
     local i = lastOther + n
     local id, lease, adopted = ARGV[HEADER + i], ARGV[EXTENDS + 2 * n - 1], ARGV[EXTENDS + 2 * n]
     if not values[n] or sub(values[n], ID) ~= id then
-      exceptions[#exceptions + 1] = { i, LOST, 0, 0 }
+      exceptions[#exceptions + 1] = { i, spans and AGAIN or LOST, 0, 0 }
     else
       call('PEXPIRE', KEYS[i], lease) -- first, as a full Redis lets it pass
       if adopted ~= '0' and adopted ~= sub(values[n], 5, ID - 2) then
@@ -122,14 +141,22 @@ end
 for i = lastTake + 1, lastOther do unsettled[#unsettled + 1] = i end
 
 -- The takes are of different keys, or all but one fail, so they share a fence.
-local taken, head, try, ms = fence, 'rl1:' .. stamp .. ':', redis.pcall, nil
+local taken, head, ms = fence, 'rl1:' .. stamp .. ':', nil
 for i = lastFree + 1, lastTake do
   ms = ARGV[TAKES + i] or ms
+  if spans and not lined[i] then
+    -- The slot's own clock, which migrates with it, must pass this fence too.
+    local own = string.match(lineOf(i), '^.-%%rl:{%d+}') .. 'clock'
+    local was = call('GET', own) or string.rep('0', 16) .. stamp .. stamp .. stamp
+    lined[i] = sub(was, 1, 16) >= stamp or try('SET', own, stamp .. sub(was, 17)).err
+  end
   local set = not lined[i] and try('SET', KEYS[i], head .. ARGV[HEADER + i], 'NX', 'PX', ms)
   if not set or set.err then unsettled[#unsettled + 1] = i end
 end
 
-if #unsettled > 0 then
+if spans then
+  for _, i in ipairs(unsettled) do exceptions[#exceptions + 1] = { i, AGAIN, 0, 0 } end
+elseif #unsettled > 0 then
   -- include line.lua
 end
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -51,12 +52,14 @@ func runOf(op *Op) run {
 	return others
 }
 
-// A call is one run of batch.lua, for operations that share a cluster slot.
+// A call is one run of batch.lua, for operations that share a cluster slot
+// unless it spans.
 type call struct {
 	ops     [runCount][]*Op
 	clock   string // the clock's key; "" makes it a bare call
 	seen    int64
 	asking  bool
+	spans   bool
 	reloads bool // the server has lost the script, perhaps by a restart
 	cmd     *redis.Cmd
 }
@@ -106,7 +109,9 @@ func (c *call) command(ctx context.Context, withSource bool) once {
 			}
 		}
 	}
-	args[2] = len(args) - 3
+	if args[2] = len(args) - 3; c.spans {
+		args = slices.Insert(args, 2, any(1), any(&c.clock), "span")
+	}
 
 	args = append(args, len(c.ops[frees]), len(c.ops[takes]), &c.seen, "")
 	if n, m := len(c.ops[others]), len(c.ops[extends]); n+m > 0 || c.reloads {
@@ -158,7 +163,9 @@ func sentence(op *Op) string {
 func (c *call) decode() (clock string, err error) {
 	if err := c.cmd.Err(); err != nil {
 		for op := range c.all {
-			blame(op, err)
+			if blame(op, err); c.spans {
+				op.detour = detour{} // a redirection concerns the clock's slot
+			}
 		}
 		return "", err
 	}
@@ -178,6 +185,8 @@ func (c *call) decode() (clock string, err error) {
 		op := c.at(int(number(fields[0])) - 1)
 		op.reply = Result{Status: Status(number(fields[1])), Number: number(fields[2])}
 		switch {
+		case op.reply.Status == again:
+			op.fail(errAlone, bounced)
 		case op.reply.Status == Failed:
 			blameScript(op, text(fields[2]))
 		case op.Verb == Inspect:

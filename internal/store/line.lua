@@ -163,7 +163,10 @@ local function open(i)
   value = call('GET', lock)
   hasLine = lined[i] or call('EXISTS', line) == 1
   leave(ids(LEASE, '-1', now))
-  if not isShared() then leave(ids(FENCE, '-1')) end
+  if not isShared() then
+    if hasLine and select(3, owner()) == 'held' then return end -- nobody shares it, or can enter
+    leave(ids(FENCE, '-1'))
+  end
   admit()
 end
 

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -125,42 +124,6 @@ func (n *node) exchange(ops []*Op) error {
 		n.vet(ops, h, start, witnessErr, ackErr)
 	}
 	return witnessErr
-}
-
-// split divides a batch into calls. On a single server the witness, whose
-// clock shows a loss of data, is the whole batch. On a cluster it is an empty
-// call ahead of one call for each slot.
-func (n *node) split(ops []*Op, witness *call, witnessed bool) []*call {
-	if !n.cluster {
-		for _, op := range ops {
-			witness.add(op)
-		}
-		return []*call{witness}
-	}
-	calls := make([]*call, 0, len(ops)+1)
-	if witnessed {
-		calls = append(calls, witness)
-	}
-	var open *call // the call that the rest of this slot joins
-	var slot uint16
-	bySlot := func(a, b *Op) int { return cmp.Compare(a.Ticket.slot, b.Ticket.slot) }
-	for _, op := range slices.SortedStableFunc(slices.Values(ops), bySlot) {
-		alone := op.detour != detour{}
-		if !alone && open != nil && slot == op.Ticket.slot {
-			open.add(op)
-			continue
-		}
-		c := &call{asking: op.detour.asking}
-		if !op.bare() {
-			c.clock = n.own(op.Ticket.slot, "clock")
-		}
-		c.add(op)
-		calls = append(calls, c)
-		if !alone {
-			open, slot = c, op.Ticket.slot
-		}
-	}
-	return calls
 }
 
 // transmit sends the calls on one connection, with a WAIT for the replicas

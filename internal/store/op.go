@@ -38,6 +38,7 @@ const (
 	Done
 	Lost
 	Failed
+	again // a span handed it back
 )
 
 // A Caution is a failure while Redis is up and the key may well be held. It is
@@ -57,6 +58,7 @@ const (
 var (
 	errTimeout    = errors.New("redis did not answer in time")
 	errOverloaded = errors.New("too many acquires are waiting for redis")
+	errAlone      = errors.New("the key needs a call of its own")
 	errUnacked    = errors.New("too few replicas acknowledged the write")
 )
 
