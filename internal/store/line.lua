@@ -22,7 +22,8 @@ local READERS, SEMAPHORE = 'rl1:readers', 'rl1:semaphore'
 local now = math.floor(micros / 1000)
 
 -- The operation in hand: its keys, and the lock's value (false when free).
-local lock, line, hasLine, value
+-- An exclusive holder or a mark also has an owner's id, a fence and a state.
+local lock, line, hasLine, value, owner, held, state
 
 -- Lua's own conversion would round a 16-digit number.
 local function digits(n) return string.format('%d', n) end
@@ -69,25 +70,21 @@ local function lease(id, deadline)
   linesUntil = math.max(linesUntil, deadline)
 end
 
+-- read notes the lock's value, and whose it is.
+local function read(text)
+  value, owner, held, state = text, nil, nil, nil
+  if text and string.find(text, '^rl1:%d+:') then
+    held, state, owner = tonumber(sub(text, 5, ID - 2)), string.match(text, '^(%l+):', ID), sub(text, ID)
+    if state then owner = sub(owner, #state + 2) else state = 'held' end
+  end
+end
+
 local function occupy(text, ms)
   call('SET', lock, text, 'PX', digits(ms))
-  value = text
+  read(text)
 end
 
 local function isShared() return value == READERS or value == SEMAPHORE end
-
--- owner returns the id, fence and state of an exclusive holder or a mark.
-local function owner()
-  local held, rest = string.match(value or '', '^rl1:(%d+):(.*)$')
-  if not held then return nil end
-  local state, id = string.match(rest, '^(%a+):(.*)$')
-  return id or rest, tonumber(held), state or 'held'
-end
-
-local function isDone()
-  local _, _, state = owner()
-  return state == 'done'
-end
 
 local function limitOf(id) return tonumber(string.match(id, ' (%d+) ')) end
 
@@ -133,7 +130,7 @@ local function admit()
     if fits(limitOf(id)) then
       tell(id, grant(id, get(LEASE, id)))
       if not isShared() then return end
-    elseif isDone() then
+    elseif state == 'done' then
       forget(id)
       tell(id, 0)
     else
@@ -145,7 +142,7 @@ end
 -- vacate passes the lock on, or deletes it. It does not delete first: in a
 -- migrating slot a deleted key cannot be written again.
 local function vacate()
-  value = false
+  read(false)
   admit()
   if not value then call('DEL', lock) end
 end
@@ -160,11 +157,11 @@ end
 -- open reads operation i's key and brings it up to date.
 local function open(i)
   lock, line = KEYS[i], lineOf(i)
-  value = call('GET', lock)
+  read(call('GET', lock))
   hasLine = lined[i] or call('EXISTS', line) == 1
   leave(ids(LEASE, '-1', now))
   if not isShared() then
-    if hasLine and select(3, owner()) == 'held' then return end -- nobody shares it, or can enter
+    if state == 'held' then return end -- nobody shares it, or can enter
     leave(ids(FENCE, '-1'))
   end
   admit()
@@ -179,8 +176,7 @@ local verbs = {}
 -- keep extends the lease of a holder or a waiter, and never creates one.
 -- A shared holder adopts the fence, unless that is 0.
 function verbs.keep(id, ms, adopted)
-  local holder, held, state = owner()
-  if holder == id and state == 'held' then
+  if owner == id and state == 'held' then
     cover(lock, now + ms)
     return OK, held
   end
@@ -189,19 +185,19 @@ function verbs.keep(id, ms, adopted)
     lease(id, now + ms)
     return QUEUED, place, call('PTTL', lock)
   end
-  held = get(FENCE, id)
-  if held and not get(REVOKED, id) then
+  local share = get(FENCE, id)
+  if share and not get(REVOKED, id) then
     cover(lock, now + ms)
     lease(id, now + ms)
     if adopted > 0 then put(FENCE, id, adopted) end
-    return OK, held
+    return OK, share
   end
   return state == 'done' and DONE or LOST
 end
 
 function verbs.acquire(id, ms)
-  if owner() == id or get(LEASE, id) then return verbs.keep(id, ms, 0) end
-  if isDone() then return DONE end
+  if owner == id or get(LEASE, id) then return verbs.keep(id, ms, 0) end
+  if state == 'done' then return DONE end
   if fits(limitOf(id)) and size(PLACE) == 0 then return OK, grant(id, now + ms) end
   if not string.find(id, '^%S+ %d+ 1') then return BUSY end
   allowWrites()
@@ -214,9 +210,8 @@ end
 -- release ends id's hold or wait. It marks the key done for keep ms, and bars
 -- the id for bar ms; either may be 0.
 function verbs.release(id, keep, bar)
-  local holder, _, state = owner()
   local status = LOST
-  if holder ~= id then
+  if owner ~= id then
     if get(FENCE, id) and not get(REVOKED, id) then status = OK end
     leave({ id })
     admit()
@@ -235,7 +230,7 @@ end
 
 -- revoke stops the renewal of the grant with this fence, or clears its mark.
 function verbs.revoke(_, target)
-  local id, held, state = owner()
+  local id = owner
   if held ~= target then
     id = isShared() and hasLine and target > 0 and call('ZRANGEBYSCORE', line, digits(target), digits(target))[1]
     if not id then return LOST end
@@ -255,11 +250,10 @@ end
 -- for each holder.
 function verbs.inspect()
   local holders = {}
-  local function add(state, id, held, left)
-    holders[#holders + 1] = { state, id, held, math.max(now - math.floor(held / 1000), 0), left }
+  local function add(how, id, since, left)
+    holders[#holders + 1] = { how, id, since, math.max(now - math.floor(since / 1000), 0), left }
   end
-  local id, held, state = owner()
-  if id then add(state, id, held, call('PTTL', lock)) end
+  if owner then add(state, owner, held, call('PTTL', lock)) end
   for _, member in ipairs(ids(FENCE, '-1')) do
     add(get(REVOKED, member) and 'revoked' or 'held', member, get(FENCE, member), get(LEASE, member) - now)
   end
