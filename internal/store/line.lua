@@ -156,6 +156,7 @@ end
 
 -- open reads operation i's key and brings it up to date.
 local function open(i)
+  if lock == KEYS[i] then return end -- the operation before left it so
   lock, line = KEYS[i], lineOf(i)
   read(call('GET', lock))
   hasLine = lined[i] or call('EXISTS', line) == 1
@@ -169,7 +170,8 @@ end
 
 -- A full Redis checks only a script's first write, and lets this one pass.
 -- After it, those who hold a key, or wait for one, can go on.
-local function allowWrites() call('PERSIST', clock) end
+local writable
+local function allowWrites() writable = writable or call('PERSIST', clock) end
 
 local verbs = {}
 
@@ -277,7 +279,7 @@ for _, i in ipairs(unsettled) do
   local ok, status, a, b = pcall(settle, i)
   if not ok then
     a = type(status) == 'table' and status.err or tostring(status)
-    status = FAILED
+    status, lock = FAILED, nil
   end
   exceptions[#exceptions + 1] = { i, status, a or 0, b or 0 }
 end
