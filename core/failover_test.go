@@ -376,16 +376,30 @@ func TestRestartedQuorumNodeSitsOut(t *testing.T) {
 // aclLine is the rule set that docs/design.md gives.
 const aclLine = "~lock:* &lock:* +@read +@write +@scripting +@pubsub +@connection +time +wait -@dangerous"
 
+func (w *world) addUser(server *redistest.Server, rules string) {
+	w.is(server.Client().ACLSetUser(background, "shop", strings.Fields("on >secret resetchannels "+rules)...).Err(), nil)
+}
+
+func TestConfinedUserOnACluster(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: cluster.Addrs(), Username: "shop", Password: "secret"})
+	t.Cleanup(func() { _ = client.Close() })
+	w := single(client).world(t)
+	w.prefix = "lock:"
+	for _, node := range cluster.Nodes {
+		w.addUser(node, aclLine+" +cluster|slots")
+	}
+	w.handsOff()
+	w.is(w.hold(w.locker(), "item:0", items(100)...).Release(), nil)
+}
+
 func TestConfinedUser(t *testing.T) {
 	for name, rules := range map[string]string{"channels": aclLine, "no channels": strings.Replace(aclLine, "&lock:*", "resetchannels", 1)} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			replica := redistest.Replica(t, r.server)
-			command := []any{"acl", "setuser", "shop", "on", ">secret", "resetchannels"}
-			for _, rule := range strings.Fields(rules) {
-				command = append(command, rule)
-			}
-			r.each(command...)
+			r.addUser(r.server, rules)
 			client := redis.NewClient(&redis.Options{Addr: r.server.Addr, Username: "shop", Password: "secret"})
 			defer client.Close()
 			w := r.via(client)

@@ -1,7 +1,6 @@
 package examples
 
 import (
-	"errors"
 	"io/fs"
 	"os"
 	"path"
@@ -40,9 +39,10 @@ func TestDocsQuoteCompiledCode(t *testing.T) {
 		t.Fatal(err)
 	}
 	checked := 0
-	for _, page := range []string{"README.md", "docs/http.md", "docs/keys.md", "docs/recipes.md"} {
+	pages, _ := fs.Glob(root, "docs/*.md")
+	for _, page := range append(pages, "README.md") {
 		text, err := fs.ReadFile(root, page)
-		if err != nil && (page != "README.md" || !errors.Is(err, fs.ErrNotExist)) {
+		if err != nil {
 			t.Fatal(err)
 		}
 		for _, block := range goBlock.FindAllStringSubmatch(strings.ReplaceAll(string(text), "\r\n", "\n"), -1) {

@@ -191,6 +191,14 @@ func costs() []experiment {
 	return []experiment{
 		versus("an empty observer", 0.95, observed(func(context.Context, core.Event) {}), none),
 		versus("OpenTelemetry metrics", 0, observed(otellock.New(otellock.WithMeterProvider(provider))), none),
+		versus("a shared lock or a queue on another key", 0, library{"beside a line", func(s *scope, at site) lockFunc {
+			reader := must(newLocker(s, at.clients(s)).Acquire(background, freshKey(), core.Shared(), core.TTL(300*time.Millisecond)))
+			s.Cleanup(func() {
+				_ = reader.Release()
+				time.Sleep(300 * time.Millisecond) // until the clock says again that there is no line
+			})
+			return ours.open(s, at)
+		}}, none),
 		versus("holder details, a 50-byte route", 0.95, variant("route", nil, core.Label(strings.Repeat("x", 50))), variant("no route", nil, core.Label(""))),
 	}
 }

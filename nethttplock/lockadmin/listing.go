@@ -92,24 +92,15 @@ func (h *handler) scan(ctx context.Context, l *listing) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	for info, err := range h.locker.List(ctx, scannable(l.Prefix)) {
+	for info, err := range h.locker.List(ctx, l.Prefix) {
 		if err != nil {
 			return err
 		}
-		if strings.HasPrefix(info.Key, l.Prefix) && (len(exact.Holders) == 0 || info.Key != exact.Key) {
+		if len(exact.Holders) == 0 || info.Key != exact.Key {
 			l.add(info, false)
 		}
 	}
 	return nil
-}
-
-// scannable cuts prefix before a backslash or invalid UTF-8. Either can crash
-// miniredis, and with it a program that embeds it.
-func scannable(prefix string) string {
-	if i := strings.IndexAny(prefix, "\\\uFFFD"); i >= 0 {
-		return prefix[:i]
-	}
-	return prefix
 }
 
 func (l *listing) add(info core.Info, exact bool) {
