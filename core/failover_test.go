@@ -76,18 +76,26 @@ func TestRestartFromAnOldSnapshotIsNoticed(t *testing.T) {
 }
 
 func TestOldSnapshotIsNoticedAfterANewProcessHasUsedIt(t *testing.T) {
-	r := newRig(t)
-	l := r.proxied.warm()
-	r.each("save")
-	lock := r.hold(l, "k", longTTL)
-	r.proxy.Cut()
-	r.proxy.CloseConns()
-	r.server.Restart()
-	r.warm()
-	r.proxy.Heal()
-	r.loses(lock)
-	r.refused(core.ErrUnavailable, l, "k")
-	r.is(lock.Release(), core.ErrLost)
+	for name, hideTheReload := range map[string]bool{"by the lost script": false, "by the silence": true} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			l := r.proxied.warm()
+			r.each("save")
+			lock := r.hold(l, "k", longTTL)
+			r.proxy.Cut()
+			r.proxy.CloseConns()
+			r.server.Restart()
+			if hideTheReload {
+				r.warm(core.WithPrefix("another:"))
+				r.keeps(lock, 2*time.Second)
+			}
+			r.warm()
+			r.proxy.Heal()
+			r.loses(lock)
+			r.refused(core.ErrUnavailable, l, "k")
+			r.is(lock.Release(), core.ErrLost)
+		})
+	}
 }
 
 func TestRestartThatKeepsItsDataKeepsItsLocks(t *testing.T) {
@@ -242,6 +250,17 @@ func TestCrowdedBatchesRespectAMigratingSlot(t *testing.T) {
 	w.refused(core.ErrUnavailable, b, "item:0", crowd...)
 	migration.Finish()
 	w.is(lock.Release(), nil)
+	w.empties()
+}
+
+func TestSpanningReleaseThatRedisRefusesIsRetried(t *testing.T) {
+	t.Parallel()
+	cluster := redistest.Cluster(t, 3, 0)
+	w, node := single(cluster.Client()).world(t), cluster.Nodes[0].Client()
+	lock := w.hold(w.warm(), "item:0", items(40)...)
+	w.is(node.ConfigSet(background, "min-replicas-to-write", "1").Err(), nil)
+	w.is(lock.Release(), core.ErrUnavailable)
+	w.is(node.ConfigSet(background, "min-replicas-to-write", "0").Err(), nil)
 	w.empties()
 }
 

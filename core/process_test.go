@@ -3,10 +3,13 @@ package core_test
 import (
 	"bufio"
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"runtime"
+	"strconv"
 	"testing"
 
 	"github.com/redis/go-redis/v9"
@@ -22,6 +25,8 @@ func TestMain(m *testing.M) {
 		child(addr, os.Getenv(childPrefix))
 		return
 	}
+	// The tests mostly wait for leases, so more of them than CPUs can run at once.
+	_ = flag.Set("test.parallel", strconv.Itoa(max(6, runtime.GOMAXPROCS(0)))) // the command line still overrides it
 	m.Run()
 }
 

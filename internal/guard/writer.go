@@ -79,7 +79,7 @@ func (w *Writer) Write(p []byte) (int, error) {
 	w.written += int64(len(p))
 	keep := 0
 	switch {
-	case w.finished:
+	case w.finished, w.declared > 0 && w.written > w.declared: // the server refuses the excess, but not the tail
 	case w.written > buffered:
 		keep = tailBytes
 	case w.written == w.declared:

@@ -2,6 +2,8 @@ package guard
 
 import (
 	"bytes"
+	"errors"
+	"io"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
@@ -75,5 +77,27 @@ func TestEarlyHintsAreNotTheStatus(t *testing.T) {
 	}
 	if w.Code != http.StatusBadGateway {
 		t.Errorf("the status is %d", w.Code)
+	}
+}
+
+func TestWritePastContentLengthLeavesTheResponseWhole(t *testing.T) {
+	const size = 2000
+	server := httptest.NewServer(http.HandlerFunc(func(to http.ResponseWriter, _ *http.Request) {
+		w := Writer{To: to}
+		defer w.finish()
+		w.Header().Set("Content-Length", strconv.Itoa(size))
+		_, _ = w.Write(make([]byte, size))
+		if _, err := w.Write([]byte("\n")); !errors.Is(err, http.ErrContentLength) {
+			t.Errorf("the excess gave %v", err)
+		}
+	}))
+	defer server.Close()
+	response, err := server.Client().Get(server.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer response.Body.Close()
+	if body, err := io.ReadAll(response.Body); len(body) != size || err != nil {
+		t.Fatalf("read %d bytes: %v", len(body), err)
 	}
 }

@@ -45,9 +45,9 @@ local spans, callOnAll = ARGV[1] == 'span', call
 if spans then
   KEYS, ARGV = { unpack(ARGV, 3, ARGV[2] + 2) }, { unpack(ARGV, ARGV[2] + 3) }
   callOnAll = function(command, ...)
-    local each = { ... }
+    local each, run = { ... }, command == 'MGET' and redis.pcall or redis.call -- a refused read finds nothing
     for i = 1, #each do
-      local answer = redis.pcall(command, each[i])
+      local answer = run(command, each[i])
       each[i] = type(answer) == 'table' and answer[1] or false
     end
     return each
@@ -130,13 +130,16 @@ local stamp = string.format('%016d', fence) -- the fence as text
 local past = last >= seen and sub(stored, 17, FENCES) or stamp .. stamp .. stamp
 local linesUntil = stored and #stored > FENCES and tonumber(sub(stored, FENCES + 1)) or 0
 
--- A restart empties the script cache. This caller has missed nothing, but
--- another may have seen a fence in the gap. Callers who load the script a
--- moment later must not replace that gap with their shorter one.
-if reloaded == 'true' and last >= seen then
+-- Running lockers move the clock every second, and a restart empties the script
+-- cache. After either sign, this caller has missed nothing but another may have
+-- seen a fence in the gap. Those who reload the script a moment later must not
+-- replace that gap with their shorter one.
+local gap = fence - last > 1.5e6
+if not gap and reloaded == 'true' then
   local from, to = tonumber(sub(past, 17, 32)), tonumber(sub(past, 33))
-  if fence - last > to - from or fence - to > 60e6 then past = sub(past, 1, 16) .. sub(stored, 1, 16) .. stamp end
+  gap = fence - last > to - from or fence - to > 5e6
 end
+if gap and last >= seen then past = sub(past, 1, 16) .. sub(stored, 1, 16) .. stamp end
 
 for i = lastTake + 1, lastOther do unsettled[#unsettled + 1] = i end
 
