@@ -256,11 +256,11 @@ func TestCrowdedBatchesRespectAMigratingSlot(t *testing.T) {
 func TestSpanningReleaseThatRedisRefusesIsRetried(t *testing.T) {
 	t.Parallel()
 	cluster := redistest.Cluster(t, 3, 0)
-	w, node := single(cluster.Client()).world(t), cluster.Nodes[0].Client()
+	w, nodes := single(cluster.Client()).world(t), quorumOf(cluster.Nodes...).world(t)
 	lock := w.hold(w.warm(), "item:0", items(40)...)
-	w.is(node.ConfigSet(background, "min-replicas-to-write", "1").Err(), nil)
+	nodes.each("config", "set", "min-replicas-to-write", 1)
 	w.is(lock.Release(), core.ErrUnavailable)
-	w.is(node.ConfigSet(background, "min-replicas-to-write", "0").Err(), nil)
+	nodes.each("config", "set", "min-replicas-to-write", 0)
 	w.empties()
 }
 
