@@ -360,6 +360,22 @@ func TestQuorumNeedsOnlyAMajority(t *testing.T) {
 	})
 }
 
+func TestQuorumCountsANodeThatGrantsLate(t *testing.T) {
+	t.Parallel()
+	servers := threeServers(t)
+	w := quorumOf(servers...).world(t)
+	l := w.warm()
+	servers[0].Freeze()
+	lock := w.hold(l, "k", longTTL)
+	servers[1].Freeze()
+	defer servers[1].Thaw()
+	released := make(chan error)
+	go func() { released <- lock.Release() }()
+	w.until("the release has begun", func() bool { return w.clients[2].Exists(background, w.prefix+"k").Val() == 0 })
+	servers[0].Thaw()
+	w.is(<-released, nil)
+}
+
 func TestQuorumFencesRiseAcrossMajorities(t *testing.T) {
 	t.Parallel()
 	servers := threeServers(t)

@@ -128,8 +128,12 @@ func targets() []experiment {
 	for _, r := range routers {
 		if r.byHand != nil {
 			all = append(all, experiment{
-				name: r.name + " over sockets", entrants: onOneServer(overSockets(r), 256, 0, everyone...),
-				lines: []line{{rate, 2, []string{redsyncPeer.name, redislockPeer.name}}, {rate, 1.3, nil}},
+				name: r.name + " over sockets", entrants: onOneServer(overSockets(r), 256, 0, append(everyone, unlocked)...),
+				lines: []line{
+					{rate, 2, []string{redsyncPeer.name, redislockPeer.name}},
+					{rate, 1.3, []string{pipelinedPeer.name, rueidisPeer.name}},
+					{rate, 0, []string{unlocked.name}},
+				},
 			})
 		}
 	}

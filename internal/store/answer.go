@@ -65,7 +65,7 @@ func (b *batcher) answer(op *Op, result Result, todo *followUp) {
 	}
 	switch {
 	case op.Verb == Acquire && result.Status != OK && result.Status != Queued && op.touched:
-		todo.again = append(todo.again, op.undo())
+		todo.again = append(todo.again, undo(op.Ticket, op.Lease))
 	case op.Verb == Release && result.Status == Lost && op.touched:
 		op.Status = OK // the attempt whose reply was lost had released it
 	}

@@ -157,7 +157,7 @@ func (op *Op) bare() bool {
 	return op.detour.moving && (runOf(op) == extends || runOf(op) == frees && op.Fence != 0)
 }
 
-// undo returns the Release, which nobody waits for, of what op acquired.
-func (op *Op) undo() *Op {
-	return &Op{Verb: Release, Ticket: op.Ticket, Lease: op.Lease, Start: spec.Now(), answered: true}
+// undo returns a Release that nobody waits for.
+func undo(t *Ticket, lease time.Duration) *Op {
+	return &Op{Verb: Release, Ticket: t, Lease: lease, Start: spec.Now(), answered: true}
 }

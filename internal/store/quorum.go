@@ -4,8 +4,6 @@ import (
 	"errors"
 	"sync"
 	"time"
-
-	"github.com/routelock/routelock/internal/spec"
 )
 
 // quorum puts each operation to several independent nodes, and answers as soon
@@ -23,15 +21,18 @@ type quorum struct {
 // A ballot is one ticket's standing with each node.
 type ballot struct {
 	*quorum
-	mu      sync.Mutex
-	seats   []seat
-	fence   int64
-	release *Op // set once the ticket has ended
+	mu     sync.Mutex
+	seats  []seat
+	fence  int64
+	lease  time.Duration
+	failed bool // the Acquire did
 }
 
 type seat struct {
 	ticket  Ticket
+	asked   bool // its Acquire is on its way
 	granted bool
+	behind  []*vote // later votes, which must not overtake it
 }
 
 // A round is one question to the nodes.
@@ -55,7 +56,7 @@ type vote struct {
 // Submit implements topology.
 func (q *quorum) Submit(op *Op) error {
 	if op.Verb == Acquire {
-		op.Ticket.ballot = &ballot{quorum: q, seats: make([]seat, len(q.members))}
+		op.Ticket.ballot = &ballot{quorum: q, lease: op.Lease, seats: make([]seat, len(q.members))}
 		for i := range q.members {
 			op.Ticket.copyTo(&op.Ticket.ballot.seats[i].ticket)
 		}
@@ -63,9 +64,6 @@ func (q *quorum) Submit(op *Op) error {
 	b := op.Ticket.ballot
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if op.Verb == Release {
-		b.release = op
-	}
 	if b.ask(op, op.Verb) {
 		go op.Caller.Answer(op) // the caller may hold its mutex
 	}
@@ -82,18 +80,22 @@ func (b *ballot) ask(op *Op, verb Verb) bool {
 	r := &round{ballot: b, op: op, verb: verb}
 	votes := make([]vote, len(b.seats))
 	for i := range votes {
-		if verb != Acquire && !b.seats[i].granted {
-			r.tally[Lost]++
-			continue
-		}
-		v := &votes[i]
+		v, seat := &votes[i], &b.seats[i]
 		v.round, v.node = r, i
 		v.Op = Op{
-			Verb: verb, Ticket: &b.seats[i].ticket, Lease: op.Lease, Keep: op.Keep, Fence: b.fence,
+			Verb: verb, Ticket: &seat.ticket, Lease: op.Lease, Keep: op.Keep, Fence: b.fence,
 			Start: op.Start, Deadline: op.Deadline, Caller: v,
 		}
-		if err := b.members[i].Submit(&v.Op); err != nil {
-			r.count(failure(err))
+		switch {
+		case seat.asked:
+			seat.behind = append(seat.behind, v)
+		case verb != Acquire && !seat.granted:
+			r.tally[Lost]++
+		default:
+			err := b.members[i].Submit(&v.Op)
+			if seat.asked = verb == Acquire && err == nil; err != nil {
+				r.count(failure(err))
+			}
 		}
 	}
 	return r.settle(false)
@@ -103,17 +105,32 @@ func (b *ballot) ask(op *Op, verb Verb) bool {
 func (v *vote) Answer(*Op) {
 	r := v.round
 	r.step(func() bool {
-		if r.verb == Acquire && v.Status == OK {
-			r.seats[v.node].granted = true
-			if r.release != nil {
-				r.giveBack(v.node)
-			} else if !r.settled {
-				r.fence = max(r.fence, v.Number)
-			}
+		if r.verb == Acquire {
+			v.seat()
 		}
 		r.count(v.Result)
 		return r.settle(false)
 	})
+}
+
+// seat takes a node's answer to the Acquire, and lets the votes behind it go.
+func (v *vote) seat() {
+	r, seat := v.round, &v.round.seats[v.node]
+	seat.asked, seat.granted = false, v.Status == OK
+	if seat.granted && r.failed {
+		r.giveBack(v.node)
+	} else if seat.granted && !r.settled {
+		r.fence = max(r.fence, v.Number)
+	}
+	for _, next := range seat.behind {
+		if seat.granted {
+			r.members[v.node].accept(&next.Op)
+		} else {
+			next.Status = Lost
+			go next.Answer(nil) // it needs the mutex
+		}
+	}
+	seat.behind = nil
 }
 
 // step runs f under the mutex, and answers the operation if f says so.
@@ -151,7 +168,7 @@ func (r *round) settle(graceOver bool) bool {
 		return r.ask(r.op, Renew)
 	}
 	if r.op.Verb == Acquire && result.Status != OK {
-		r.release = r.op
+		r.failed = true
 		for i := range r.seats {
 			if r.seats[i].granted {
 				r.giveBack(i)
@@ -188,8 +205,5 @@ var errNoMajority = errors.New("no majority of the quorum agreed")
 
 // giveBack releases one node's grant, with nobody waiting for the answer.
 func (b *ballot) giveBack(i int) {
-	b.members[i].accept(&Op{
-		Verb: Release, Ticket: &b.seats[i].ticket, Lease: b.release.Lease, Keep: b.release.Keep,
-		Start: spec.Now(), answered: true,
-	})
+	b.members[i].accept(undo(&b.seats[i].ticket, b.lease))
 }
