@@ -258,9 +258,9 @@ func TestSpanningReleaseThatRedisRefusesIsRetried(t *testing.T) {
 	cluster := redistest.Cluster(t, 3, 0)
 	w, nodes := single(cluster.Client()).world(t), quorumOf(cluster.Nodes...).world(t)
 	lock := w.hold(w.warm(), "item:0", items(40)...)
-	nodes.each("config", "set", "min-replicas-to-write", 1)
+	nodes.each("acl", "setuser", "default", "-del")
 	w.is(lock.Release(), core.ErrUnavailable)
-	nodes.each("config", "set", "min-replicas-to-write", 0)
+	nodes.each("acl", "setuser", "default", "+del")
 	w.empties()
 }
 
