@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -49,6 +50,47 @@ func TestClusterRestartIsSatOut(t *testing.T) {
 	cluster := redistest.Cluster(t, 3, 0)
 	w := single(cluster.Client()).world(t)
 	w.sitsOut("k", cluster.MasterFor(w.prefix+"k").Restart)
+}
+
+// While a master restarts, the client's map of the slots can be anything.
+func TestClusterRestartIsSatOutWhateverTheMapSays(t *testing.T) {
+	t.Parallel()
+	// Each step turns the true map into a false one. The first master restarts.
+	type step func([]redis.ClusterSlot) []redis.ClusterSlot
+	unassigned := func(m []redis.ClusterSlot) []redis.ClusterSlot { return m[1:] } // go-redis picks masters at random
+	absent := func(m []redis.ClusterSlot) []redis.ClusterSlot { m[0].Nodes = m[1].Nodes; return m }
+	shorter := func(m []redis.ClusterSlot) []redis.ClusterSlot { m[0].End--; m[1].Start--; return m }
+	longer := func(m []redis.ClusterSlot) []redis.ClusterSlot { m[0].End++; m[1].Start++; return m }
+	for name, steps := range map[string][]step{
+		"slots have no master":       {unassigned, shorter},
+		"it has a slot of another's": {longer},
+		"it leaves, and is back":     {absent, shorter},
+		"it is back with too much":   {absent, longer},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cluster := redistest.Cluster(t, 3, 0)
+			truth := cluster.Client().ClusterSlots(background).Val() //nolint:staticcheck // the option below takes this form
+			slices.SortFunc(truth, func(a, b redis.ClusterSlot) int { return a.Start - b.Start })
+			var told atomic.Pointer[[]redis.ClusterSlot]
+			told.Store(&truth)
+			client := redis.NewClusterClient(&redis.ClusterOptions{
+				ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) { return *told.Load(), nil },
+			})
+			t.Cleanup(func() { _ = client.Close() })
+			w := single(client).world(t)
+			w.sitsOut("{b}", func() {
+				master := cluster.MasterFor("{b}")
+				master.Kill()
+				for _, falsify := range steps {
+					told.Store(new(falsify(slices.Clone(truth))))
+					client.ReloadState(background)
+					time.Sleep(1200 * time.Millisecond) // lockers copy the map once a second
+				}
+				master.Start()
+			})
+		})
+	}
 }
 
 func TestHoldersLearnOfARestartAtOnce(t *testing.T) {

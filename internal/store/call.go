@@ -246,6 +246,11 @@ func redirection(err error) (addr string, asking, ok bool) {
 	return addr, ok, ok
 }
 
+func isRedirection(err error) bool {
+	_, _, ok := redirection(err)
+	return ok
+}
+
 // blameScript records an error of op alone. In a migrating slot the script
 // stops half way at a key that it has just emptied; a retry finishes the work.
 func blameScript(op *Op, message string) {

@@ -16,9 +16,10 @@ import (
 // reading it can block.
 type cluster struct {
 	*env
-	client *redis.ClusterClient
-	lobby  *batcher // holds operations whose slot has no node yet
-	atlas  atomic.Pointer[atlas]
+	client    *redis.ClusterClient
+	lobby     *batcher // holds operations whose slot has no node yet
+	atlas     atomic.Pointer[atlas]
+	witnesses witnesses
 
 	mu      sync.Mutex // one refresh at a time
 	masters [slotCount]*redis.Client
@@ -26,15 +27,14 @@ type cluster struct {
 
 // An atlas is one version of the cluster's map. It is never changed.
 type atlas struct {
-	bySlot    [slotCount]*node
-	byClient  map[*redis.Client]*node
-	histories map[uint16]*history
+	bySlot   [slotCount]*node
+	byClient map[*redis.Client]*node
 }
 
 var errNoNode = errors.New("no redis node serves the key's slot")
 
 func newCluster(e *env, client *redis.ClusterClient) *cluster {
-	c := &cluster{env: e, client: client}
+	c := &cluster{env: e, client: client, witnesses: witnesses{bySlot: map[uint16]*history{}}}
 	c.atlas.Store(&atlas{})
 	c.lobby = newBatcher(e, minLanes, c.place)
 	c.lobby.resubmit = c.resubmit
@@ -77,21 +77,13 @@ func (c *cluster) refresh() error {
 	}
 
 	// A node's highest slot is its witness, as resharding takes the lowest first.
-	// The history belongs to the slot, and so passes to a promoted replica.
-	next := &atlas{byClient: map[*redis.Client]*node{}, histories: map[uint16]*history{}}
-	maps.Copy(next.histories, old.histories)
+	next := &atlas{byClient: map[*redis.Client]*node{}}
 	for slot, master := range slices.Backward(c.masters[:]) {
 		if master == nil {
 			continue
 		}
 		if next.byClient[master] == nil {
-			witness := uint16(slot)
-			if next.histories[witness] == nil {
-				next.histories[witness] = c.newHistory(witness)
-			}
-			next.byClient[master] = c.adopt(old.byClient[master], master, next.histories[witness])
-		} else {
-			delete(next.histories, uint16(slot))
+			next.byClient[master] = c.adopt(old.byClient[master], master, uint16(slot))
 		}
 		next.bySlot[slot] = next.byClient[master]
 	}
@@ -104,14 +96,15 @@ func (c *cluster) refresh() error {
 	return nil
 }
 
-// adopt gives a master's node its history. It starts the node if n is nil.
-func (c *cluster) adopt(n *node, master *redis.Client, h *history) *node {
+// adopt proposes a witness to a master's node. It starts the node if n is nil.
+func (c *cluster) adopt(n *node, master *redis.Client, witness uint16) *node {
 	if n != nil {
-		h.inherit(n.history.Swap(h))
+		n.propose(witness)
 		return n
 	}
-	n = newNode(c.env, master, h)
-	n.resubmit = c.resubmit
+	n = newNode(c.env, master, new(history)) // a blank, until its first survey
+	n.proposed.Store(uint32(witness))
+	n.resubmit, n.witnesses = c.resubmit, &c.witnesses
 	n.owns = func(lock string) bool { return c.atlas.Load().bySlot[slotOf(lock)] == n }
 	return n.start()
 }

@@ -53,18 +53,18 @@ func (n *node) survey() error {
 	if err := n.countReplicas(ctx); err != nil {
 		return err
 	}
-
-	start := spec.Now()
-	err := n.exchange(nil)
-	if redis.HasErrorPrefix(err, "NOSCRIPT") {
-		err = n.exchange(nil)
+	if n.cluster {
+		if err := n.changeWitness(); err != nil {
+			return err
+		}
 	}
-	if err != nil {
+
+	h, start := n.history.Load(), spec.Now()
+	if err := n.read(h); err != nil && !isRedirection(err) {
 		return err
 	}
 	n.heartbeat(spec.Now() - start)
 
-	h := n.history.Load()
 	lease, closeFor := h.report()
 	keys := []string{n.own(h.slot, "longest"), n.own(h.slot, "closed")}
 	reply, err := historyScript.Run(ctx, n.client, keys, millis(lease), millis(closeFor)).Slice()

@@ -92,16 +92,23 @@ func (h *history) lose() {
 	h.lostAt, h.lostFor = now, max(h.longest(), h.lostAt+h.lostFor-now)
 }
 
-// inherit takes over from the node's previous witness.
-func (h *history) inherit(previous *history) {
-	if previous == h {
-		return
-	}
-	previous.mu.Lock()
-	defer previous.mu.Unlock()
+// inherit adds what another witness of the same server knows of its leases.
+func (h *history) inherit(other *history) {
+	other.mu.Lock()
+	o := other.leases
+	other.mu.Unlock()
+
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.leases = previous.leases
+	lostAt := max(h.lostAt, o.lostAt)
+	h.leases = leases{
+		own:       max(h.own, o.own),
+		ownUntil:  max(h.ownUntil, o.ownUntil),
+		pooled:    [2]time.Duration{max(h.pooled[0], o.pooled[0]), max(h.pooled[1], o.pooled[1])},
+		lostAt:    lostAt,
+		lostFor:   max(h.lostAt+h.lostFor, o.lostAt+o.lostFor) - lostAt,
+		toldUntil: max(h.toldUntil, o.toldUntil),
+	}
 }
 
 func (h *history) longest() time.Duration { return max(h.own, h.pooled[0], h.pooled[1]) }

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +27,11 @@ type node struct {
 	away       atomic.Bool // the last heartbeat failed
 	beatNow    chan struct{}
 	replicated atomic.Pointer[sighting]
+
+	// Only a cluster's nodes change their witness.
+	witnesses *witnesses
+	proposed  atomic.Uint32
+	changing  sync.Mutex
 }
 
 // newNode prepares a node. The client's copy shares its connections, but gives
@@ -81,16 +87,15 @@ func (n *node) carry(ops []*Op) {
 			return
 		}
 	}
-	_ = n.exchange(ops) // each operation has its own error
+	_ = n.exchange(n.history.Load(), ops) // each operation has its own error
 }
 
 // exchange runs a batch in one round trip, and sets each operation's reply.
-// An empty batch only reads the clock. The error is that of the clock's call.
-func (n *node) exchange(ops []*Op) error {
+// An empty batch only reads h's clock. The error is that of the clock's call.
+func (n *node) exchange(h *history, ops []*Op) error {
 	ctx, cancel := context.WithTimeout(context.Background(), n.Timeout)
 	defer cancel()
 
-	h := n.history.Load()
 	leases := len(ops) == 0 || slices.ContainsFunc(ops, (*Op).leases)
 	witness := &call{clock: h.clock, seen: h.latest(), reloads: n.flushed.Load() && n.flushed.Swap(false)}
 	calls := n.split(ops, witness, leases || witness.reloads)
@@ -111,10 +116,10 @@ func (n *node) exchange(ops []*Op) error {
 			continue
 		}
 		var lost bool
-		if _, _, moved := redirection(err); moved {
-			lost = h.unwitnessed()
-		} else if witnessErr = err; err == nil {
+		if witnessErr = err; err == nil {
 			lost = h.observe(clock, start, ackErr == nil && (leases || n.replicas.Load() == 0))
+		} else if isRedirection(err) && h == n.history.Load() {
+			lost = h.unwitnessed()
 		}
 		if lost {
 			n.dataLost()
@@ -124,6 +129,15 @@ func (n *node) exchange(ops []*Op) error {
 		n.vet(ops, h, start, witnessErr, ackErr)
 	}
 	return witnessErr
+}
+
+// read checks h against its clock.
+func (n *node) read(h *history) error {
+	err := n.exchange(h, nil)
+	if redis.HasErrorPrefix(err, "NOSCRIPT") {
+		return n.exchange(h, nil)
+	}
+	return err
 }
 
 // transmit sends the calls on one connection, with a WAIT for the replicas
@@ -166,7 +180,7 @@ func (n *node) vet(ops []*Op, h *history, start spec.Instant, witnessErr, ackErr
 	for _, op := range ops {
 		switch {
 		case !op.leases() || op.reply.Status != OK && op.reply.Status != Queued:
-		case witnessErr != nil:
+		case witnessErr != nil && !isRedirection(witnessErr):
 			op.fail(witnessErr, unknown)
 		case closed && op.Verb != Renew && h.closed(op.Lease):
 			op.fail(ErrRestarted, voided)
