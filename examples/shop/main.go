@@ -19,9 +19,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 
+	"github.com/routelock/routelock/internal/embedded"
 	"github.com/routelock/routelock/nethttplock/lockadmin"
 )
 
@@ -41,13 +41,12 @@ func main() {
 
 func run(ctx context.Context, out io.Writer, redisURL string, serve bool) error {
 	if redisURL == "" {
-		embedded, err := miniredis.Run()
+		server, err := embedded.Start()
 		if err != nil {
 			return err
 		}
-		defer embedded.Close()
-		embedded.ClockTTL(true) // otherwise its keys never expire
-		redisURL = "redis://" + embedded.Addr()
+		defer server.Close()
+		redisURL = "redis://" + server.Addr()
 	}
 	options, err := redis.ParseURL(redisURL)
 	if err != nil {

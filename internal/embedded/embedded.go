@@ -4,7 +4,6 @@ package embedded
 
 import (
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
@@ -20,11 +19,8 @@ type Server struct {
 	*miniredis.Miniredis
 
 	clients sync.Map // the *server.Peer of each open connection
-	refusal atomic.Value
 	stop    func()
-
-	mu    sync.Mutex // orders updates of the clock, so that it never runs backwards
-	ahead time.Duration
+	mu      sync.Mutex // orders updates of the clock, so that it never runs backwards
 }
 
 // Start starts a server. Close stops it.
@@ -34,7 +30,7 @@ func Start() (*Server, error) {
 		return nil, err
 	}
 	s := &Server{Miniredis: m}
-	s.Advance(0)
+	s.tick()
 	m.ClockTTL(true)
 	m.Server().SetPreHook(s.beforeCommand)
 
@@ -44,7 +40,7 @@ func Start() (*Server, error) {
 		for {
 			select {
 			case <-time.After(idleTick):
-				s.Advance(0)
+				s.tick()
 			case <-quit:
 				return
 			}
@@ -54,18 +50,12 @@ func Start() (*Server, error) {
 	return s, nil
 }
 
-// Advance moves the server's clock d further ahead of real time, for TTLs and
-// TIME alike.
-func (s *Server) Advance(d time.Duration) {
+// tick sets the server's clock, for TTLs and TIME alike.
+func (s *Server) tick() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ahead += d
-	s.SetTime(time.Now().Add(s.ahead))
+	s.SetTime(time.Now())
 }
-
-// SetError answers every command with the error msg, until it is called with
-// "". Unlike miniredis's method of that name, it leaves the clock exact.
-func (s *Server) SetError(msg string) { s.refusal.Store(msg) }
 
 // Close stops the server and its clock.
 func (s *Server) Close() {
@@ -85,10 +75,6 @@ func (s *Server) beforeCommand(peer *server.Peer, _ string, _ ...string) (answer
 		s.clients.Store(peer, nil)
 		peer.OnDisconnect(func() { s.clients.Delete(peer) })
 	}
-	if msg, _ := s.refusal.Load().(string); msg != "" {
-		peer.WriteError(msg)
-		return true
-	}
-	s.Advance(0)
+	s.tick()
 	return false
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-func start(t *testing.T) (*Server, *redis.Client) {
+func start(t *testing.T) *redis.Client {
 	t.Helper()
 	s, err := Start()
 	if err != nil {
@@ -16,11 +16,11 @@ func start(t *testing.T) (*Server, *redis.Client) {
 	t.Cleanup(s.Close)
 	client := redis.NewClient(&redis.Options{Addr: s.Addr(), ReadTimeout: time.Minute})
 	t.Cleanup(func() { _ = client.Close() })
-	return s, client
+	return client
 }
 
 func TestKeyNeverExpiresDuringAScript(t *testing.T) {
-	_, client := start(t)
+	client := start(t)
 	const script = `
 		redis.call('set', 'k', 'v', 'px', 1)
 		for i = 1, 5000 do
@@ -33,7 +33,7 @@ func TestKeyNeverExpiresDuringAScript(t *testing.T) {
 }
 
 func TestKeyNeverExpiresEarly(t *testing.T) {
-	_, client := start(t)
+	client := start(t)
 	const ttl = 7 * time.Millisecond
 	for range 20 {
 		sent := time.Now()
@@ -44,30 +44,5 @@ func TestKeyNeverExpiresEarly(t *testing.T) {
 		if lived := time.Since(sent); lived < ttl {
 			t.Fatalf("the key lived %v of %v", lived, ttl)
 		}
-	}
-}
-
-func TestAdvanceMovesTTLsAndTime(t *testing.T) {
-	s, client := start(t)
-	client.Set(t.Context(), "short", "v", time.Hour)
-	client.Set(t.Context(), "long", "v", 3*time.Hour)
-	s.Advance(2 * time.Hour)
-	if keys := s.Keys(); len(keys) != 1 || keys[0] != "long" {
-		t.Errorf("keys = %v, want only long", keys)
-	}
-	if ahead := time.Until(client.Time(t.Context()).Val()); ahead < time.Hour {
-		t.Errorf("TIME is %v ahead, want two hours", ahead)
-	}
-}
-
-func TestSetErrorRefusesUntilCleared(t *testing.T) {
-	s, client := start(t)
-	s.SetError("ERR down")
-	if client.Ping(t.Context()).Err() == nil {
-		t.Error("the server answered")
-	}
-	s.SetError("")
-	if err := client.Ping(t.Context()).Err(); err != nil {
-		t.Error(err)
 	}
 }

@@ -44,7 +44,7 @@ var ctx = context.Background()
 
 // Mini starts an in-process Redis whose keys expire with the clock. After
 // SetError or Restart they may expire a few milliseconds early; use
-// embedded.Server.SetError or a Proxy where that matters.
+// a Proxy where that matters.
 func Mini(t TB) *miniredis.Miniredis {
 	t.Helper()
 	s, err := embedded.Start()
