@@ -42,6 +42,12 @@ func (w *world) beatsTheClientTimeout(f func()) {
 	}
 }
 
+func TestPromisesHoldOverASlowLink(t *testing.T) {
+	r := newRig(t)
+	r.proxy.SetDelay(5 * time.Millisecond)
+	r.proxied.run(t, renews, outlivesItsContext, sharesThePlainKey, servesInArrivalOrder)
+}
+
 func TestLostAcquireReplyIsRetried(t *testing.T) {
 	r := newRig(t)
 	l := r.proxied.warm()

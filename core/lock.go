@@ -99,6 +99,9 @@ func (k *Lock) Release() error {
 }
 
 func (k *Lock) release() {
+	if k.parent.Err() != nil {
+		(*lockContext)(k).current() // the parent ended first, so its error stands
+	}
 	k.locker.mu.Lock()
 	defer k.locker.mu.Unlock()
 	now := spec.Now()

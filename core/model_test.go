@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -17,6 +19,7 @@ type model struct {
 	mu     sync.Mutex
 	inside map[string]map[*core.Lock]int // each holder's limit; readers have MaxInt
 	left   map[string]int64              // the highest fence of those who have left
+	done   map[string]bool               // under KeepOnSuccess
 }
 
 func (m *model) enter(lock *core.Lock, limit int) error {
@@ -25,6 +28,9 @@ func (m *model) enter(lock *core.Lock, limit int) error {
 	for _, key := range lock.Keys() {
 		if m.inside[key] == nil {
 			m.inside[key] = map[*core.Lock]int{}
+		}
+		if m.done[key] {
+			return fmt.Errorf("%s was granted after it had succeeded", key)
 		}
 		m.inside[key][lock] = limit
 		for _, other := range m.inside[key] {
@@ -39,20 +45,27 @@ func (m *model) enter(lock *core.Lock, limit int) error {
 	return nil
 }
 
-func (m *model) leave(lock *core.Lock) {
+func (m *model) leave(lock *core.Lock, done bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, key := range lock.Keys() {
 		delete(m.inside[key], lock)
 		m.left[key] = max(m.left[key], lock.FenceOf(key))
+		m.done[key] = m.done[key] || done
 	}
+}
+
+func (m *model) isDone(key string) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.done[key]
 }
 
 // followsTheModel runs a seeded mix of every kind of lock, wait and
 // cancellation: never too many holders, nobody starved, nothing left behind.
 func followsTheModel(w *world) {
 	lockers := []*core.Locker{w.locker(), w.locker(), w.locker()}
-	m := &model{inside: map[string]map[*core.Lock]int{}, left: map[string]int64{}}
+	m := &model{inside: map[string]map[*core.Lock]int{}, left: map[string]int64{}, done: map[string]bool{}}
 	limits := []int{1, 1, math.MaxInt, math.MaxInt, 2, 3}
 	if w.quorum {
 		limits = limits[:4]
@@ -70,18 +83,32 @@ func followsTheModel(w *world) {
 		})
 	}
 	wg.Wait()
-	w.empties()
+	w.until("only the marks are left", func() bool {
+		return !slices.ContainsFunc(w.leftovers(), func(key string) bool { return !m.isDone(strings.TrimPrefix(key, w.prefix)) })
+	})
 	for _, l := range lockers {
 		w.until("the locker has forgotten everything", func() bool { return core.Footprint(l) == 0 })
 	}
 }
 
 func (m *model) step(l *core.Locker, random *rand.Rand, limit int) error {
-	key := func() string { return fmt.Sprint("k", random.IntN(4)) }
+	once := limit == 1 && random.IntN(3) == 0
+	var keys []string
+	key := func() string {
+		name := fmt.Sprint("k", random.IntN(4))
+		if once {
+			name = fmt.Sprint("once", random.IntN(8))
+		}
+		keys = append(keys, name)
+		return name
+	}
 	moment := func() time.Duration { return time.Duration(random.IntN(2000)) * time.Microsecond }
 	opts := []core.Option{longTTL, core.Shared()}
 	if limit != math.MaxInt {
 		opts[1] = core.MaxHolders(limit)
+	}
+	if once {
+		opts = append(opts, core.KeepOnSuccess(time.Hour))
 	}
 	for range random.IntN(3) {
 		opts = append(opts, core.AlsoLock(key()))
@@ -104,7 +131,7 @@ func (m *model) step(l *core.Locker, random *rand.Rand, limit int) error {
 
 	lock, err := l.Acquire(ctx, name, opts...)
 	if err != nil {
-		if errors.Is(err, excused) {
+		if errors.Is(err, excused) || errors.Is(err, core.ErrDone) && slices.ContainsFunc(keys, m.isDone) {
 			return nil
 		}
 		return err
@@ -114,6 +141,6 @@ func (m *model) step(l *core.Locker, random *rand.Rand, limit int) error {
 	if nest {
 		err = errors.Join(err, l.Do(context.WithoutCancel(lock.Context()), name, func(context.Context) error { return nil }, opts...))
 	}
-	m.leave(lock)
+	m.leave(lock, once && nest) // only the nested Do succeeds
 	return errors.Join(err, lock.Release())
 }

@@ -29,7 +29,7 @@ func TestEngine(t *testing.T) {
 		"quorum":    func(t *testing.T) deployment { return quorumOf(threeServers(t)...) },
 	}
 	suite := []func(*world){
-		excludes, fencesRise, foldsKeys, takesAnyKey, renews, endsAtMaxHold, outlivesItsContext, sparesAnotherOwner,
+		excludes, fencesRise, foldsKeys, takesAnyKey, renews, endsAtMaxHold, outlivesItsContext, keepsTheFirstCause, sparesAnotherOwner,
 		sharesThePlainKey, releasesOnPanic, doReportsLoss, waitRunsOut, waiterLeavesWithItsContext, boundsWaiters,
 		servesInArrivalOrder, waiterKeepsItsPlace, readersShare, writerIsNotStarved, semaphoreCounts, strictestLimitWins,
 		sharedHolderIsLost, takesAllOrNone, opposingOrdersFinish, takesAThousandKeys, losesAllWithOne, reenters,
@@ -39,12 +39,16 @@ func TestEngine(t *testing.T) {
 	for name, start := range topologies {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			d := start(t)
-			for _, test := range suite {
-				name := runtime.FuncForPC(reflect.ValueOf(test).Pointer()).Name()
-				t.Run(name[strings.LastIndex(name, ".")+1:], func(t *testing.T) { test(d.world(t)) })
-			}
+			start(t).run(t, suite...)
 		})
+	}
+}
+
+// run gives each test a world of its own, and its function's name.
+func (d deployment) run(t *testing.T, tests ...func(*world)) {
+	for _, test := range tests {
+		name := runtime.FuncForPC(reflect.ValueOf(test).Pointer()).Name()
+		t.Run(name[strings.LastIndex(name, ".")+1:], func(t *testing.T) { test(d.world(t)) })
 	}
 }
 
@@ -161,6 +165,22 @@ func outlivesItsContext(w *world) {
 	w.refused(core.ErrBusy, w.locker(), "k", core.Wait(shortTTL*3/2))
 	w.is(lock.Release(), nil)
 	w.empties()
+}
+
+// The lock's context is first read after both it and its parent have ended.
+func keepsTheFirstCause(w *world) {
+	l, hungUp := w.locker(), errors.New("hung up")
+	for _, want := range []error{hungUp, context.Canceled} {
+		ctx, end := context.WithCancelCause(background)
+		lock, err := l.Acquire(ctx, "k", core.Wait(patience))
+		w.is(err, nil)
+		if errors.Is(want, hungUp) {
+			end(hungUp)
+		}
+		w.is(lock.Release(), nil)
+		end(hungUp)
+		w.is(context.Cause(lock.Context()), want)
+	}
 }
 
 func sparesAnotherOwner(w *world) {
@@ -280,7 +300,7 @@ func servesInArrivalOrder(w *world) {
 	lock := w.hold(lockers[0], "k", longTTL)
 	var waiters []*attempt
 	for i := range 12 {
-		waiters = append(waiters, w.join(lockers[i*i%len(lockers)], "k", longTTL))
+		waiters = append(waiters, w.join(lockers[(i*i+i/2)%len(lockers)], "k", longTTL))
 	}
 	for i, waiter := range waiters {
 		w.is(lock.Release(), nil)
