@@ -328,10 +328,15 @@ func (c *claim) finish(releaseErr error) {
 
 // dropTicket forgets an attempt that has nothing in Redis.
 func (c *claim) dropTicket() {
+	c.stopListening()
+	c.ticket = nil
+}
+
+// stopListening makes the claim deaf to messages about its place in the line.
+func (c *claim) stopListening() {
 	if c.queues && c.ticket != nil {
 		delete(c.locker.waiting, c.ticket.Serial)
 	}
-	c.ticket = nil
 }
 
 func (c *claim) awaitedBy(k *Lock) {

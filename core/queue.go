@@ -52,9 +52,7 @@ func (c *claim) enqueue(place int64, holderLeft time.Duration) {
 // dequeue takes the claim out of the line, if it is in it.
 func (c *claim) dequeue() {
 	l := c.locker
-	if c.queues && c.ticket != nil {
-		delete(l.waiting, c.ticket.Serial)
-	}
+	c.stopListening()
 	if c.element == nil {
 		return
 	}

@@ -170,13 +170,7 @@ func (n *node) transmit(ctx context.Context, calls []*call, replicas int64) erro
 
 // vet takes back the leases that Redis gave but that must not count.
 func (n *node) vet(ops []*Op, h *history, start spec.Instant, witnessErr, ackErr error) {
-	var longest time.Duration
-	for _, op := range ops {
-		if op.leases() {
-			longest = max(longest, op.Lease)
-		}
-	}
-	closed, used := h.closed(longest), time.Duration(0)
+	closed, used := h.closed(unheardLease), time.Duration(0) // closed to any lease at all
 	for _, op := range ops {
 		switch {
 		case !op.leases() || op.reply.Status != OK && op.reply.Status != Queued:
