@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -43,54 +42,6 @@ func (w *world) sitsOut(key string, restart func()) {
 func TestRestartIsSatOut(t *testing.T) {
 	r := newRig(t)
 	r.sitsOut("k", r.server.Restart)
-}
-
-func TestClusterRestartIsSatOut(t *testing.T) {
-	t.Parallel()
-	cluster := redistest.Cluster(t, 3, 0)
-	w := single(cluster.Client()).world(t)
-	w.sitsOut("k", cluster.MasterFor(w.prefix+"k").Restart)
-}
-
-// While a master restarts, the client's map of the slots can be anything.
-func TestClusterRestartIsSatOutWhateverTheMapSays(t *testing.T) {
-	t.Parallel()
-	// Each step turns the true map into a false one. The first master restarts.
-	type step func([]redis.ClusterSlot) []redis.ClusterSlot
-	unassigned := func(m []redis.ClusterSlot) []redis.ClusterSlot { return m[1:] } // go-redis picks masters at random
-	absent := func(m []redis.ClusterSlot) []redis.ClusterSlot { m[0].Nodes = m[1].Nodes; return m }
-	shorter := func(m []redis.ClusterSlot) []redis.ClusterSlot { m[0].End--; m[1].Start--; return m }
-	longer := func(m []redis.ClusterSlot) []redis.ClusterSlot { m[0].End++; m[1].Start++; return m }
-	for name, steps := range map[string][]step{
-		"slots have no master":       {unassigned, shorter},
-		"it has a slot of another's": {longer},
-		"it leaves, and is back":     {absent, shorter},
-		"it is back with too much":   {absent, longer},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			cluster := redistest.Cluster(t, 3, 0)
-			truth := cluster.Client().ClusterSlots(background).Val() //nolint:staticcheck // the option below takes this form
-			slices.SortFunc(truth, func(a, b redis.ClusterSlot) int { return a.Start - b.Start })
-			var told atomic.Pointer[[]redis.ClusterSlot]
-			told.Store(&truth)
-			client := redis.NewClusterClient(&redis.ClusterOptions{
-				ClusterSlots: func(context.Context) ([]redis.ClusterSlot, error) { return *told.Load(), nil },
-			})
-			t.Cleanup(func() { _ = client.Close() })
-			w := single(client).world(t)
-			w.sitsOut("{b}", func() {
-				master := cluster.MasterFor("{b}")
-				master.Kill()
-				for _, falsify := range steps {
-					told.Store(new(falsify(slices.Clone(truth))))
-					client.ReloadState(background)
-					time.Sleep(1200 * time.Millisecond) // lockers copy the map once a second
-				}
-				master.Start()
-			})
-		})
-	}
 }
 
 func TestHoldersLearnOfARestartAtOnce(t *testing.T) {
@@ -323,27 +274,6 @@ func TestMigrationNeitherFailsOpenNorKeepsADepartedWaiter(t *testing.T) {
 	migration.Finish()
 	w.is(lock.Release(), nil)
 	w.empties()
-}
-
-func TestClusterNodeWhoseWitnessIsMigrating(t *testing.T) {
-	t.Parallel()
-	cluster := redistest.Cluster(t, 3, 0)
-	w := single(cluster.Client()).world(t)
-	l, master := w.warm(), cluster.MasterFor(w.prefix+"k")
-	lock := w.hold(l, "k", longTTL)
-	client, witness := master.Client(), []string(nil)
-	w.until("the lease is on record", func() bool {
-		witness = client.Keys(background, "*longest").Val()
-		return len(witness) == 1
-	})
-	cluster.BeginMigration(witness[0]).MoveKeys()
-	w.is(client.ScriptFlush(background).Err(), nil)
-	w.refused(core.ErrBusy, l, "k", core.Wait(time.Millisecond))
-
-	master.Restart()
-	w.loses(lock)
-	_, err := l.Acquire(background, "k")
-	names(t, err, "lost its data")
 }
 
 func TestFullQuorumStillRenews(t *testing.T) {

@@ -76,15 +76,11 @@ func (c *cluster) refresh() error {
 		return nil
 	}
 
-	// A node's highest slot is its witness, as resharding takes the lowest first.
 	next := &atlas{byClient: map[*redis.Client]*node{}}
-	for slot, master := range slices.Backward(c.masters[:]) {
-		if master == nil {
-			continue
-		}
-		if next.byClient[master] == nil {
-			next.byClient[master] = c.adopt(old.byClient[master], master, uint16(slot))
-		}
+	for master, witness := range witnessSlots(c.masters[:]) {
+		next.byClient[master] = c.adopt(old.byClient[master], master, witness)
+	}
+	for slot, master := range c.masters[:] {
 		next.bySlot[slot] = next.byClient[master]
 	}
 	c.atlas.Store(next)

@@ -60,8 +60,11 @@ func (n *node) survey() error {
 	}
 
 	h, start := n.history.Load(), spec.Now()
-	if err := n.read(h); err != nil && !isRedirection(err) {
+	switch err := n.read(h); {
+	case err != nil && !isRedirection(err):
 		return err
+	case err == nil && n.cluster:
+		n.witnesses.record(h)
 	}
 	n.heartbeat(spec.Now() - start)
 

@@ -16,7 +16,11 @@ type history struct {
 	slot  uint16 // on a cluster, the slot whose clock stands for the node
 	clock string
 
-	mu      sync.Mutex
+	mu sync.Mutex
+	memory
+}
+
+type memory struct {
 	seen    int64        // the latest fence that the server must still know
 	broken  int64        // the fence that followed the last break in its data
 	severed spec.Instant // when a connection broke, until the clock is next read
@@ -36,6 +40,12 @@ type leases struct {
 
 func (l *layout) newHistory(slot uint16) *history {
 	return &history{slot: slot, clock: l.own(slot, "clock")}
+}
+
+func (h *history) clone() *history {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return &history{slot: h.slot, clock: h.clock, memory: h.memory}
 }
 
 func (h *history) latest() int64 {
@@ -94,10 +104,7 @@ func (h *history) lose() {
 
 // inherit adds what another witness of the same server knows of its leases.
 func (h *history) inherit(other *history) {
-	other.mu.Lock()
-	o := other.leases
-	other.mu.Unlock()
-
+	o := other.clone()
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	lostAt := max(h.lostAt, o.lostAt)

@@ -17,7 +17,9 @@ func (n *node) listen(ctx context.Context) {
 	for {
 		err := n.receive(ctx)
 		n.subscribed.Store(false)
-		n.history.Load().sever()
+		if ctx.Err() == nil {
+			n.history.Load().sever()
+		}
 		if errors.Is(err, redis.ErrClosed) || !pause(ctx, retryPause, nil) {
 			return
 		}

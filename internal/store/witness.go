@@ -13,7 +13,23 @@ import (
 // So a history is never dropped on the map's word. It passes to the node that
 // Redis shows to have its slot, which checks it for a loss first.
 
-// witnesses holds the histories of a cluster's nodes, present and past.
+// witnessSlots returns the end of each master's longest run of slots.
+// Resharding takes the lowest slots first, and random guesses make no long run.
+func witnessSlots(masters []*redis.Client) map[*redis.Client]uint16 {
+	slots, longest, run := map[*redis.Client]uint16{}, map[*redis.Client]int{}, 0
+	for slot, master := range masters {
+		if run++; slot+1 < len(masters) && masters[slot+1] == master {
+			continue
+		}
+		if master != nil && run >= longest[master] {
+			slots[master], longest[master] = uint16(slot), run
+		}
+		run = 0
+	}
+	return slots
+}
+
+// witnesses holds, for each witness, the history of the node that last read it.
 type witnesses struct {
 	mu     sync.Mutex
 	bySlot map[uint16]*history
@@ -25,8 +41,8 @@ func (w *witnesses) all() map[uint16]*history {
 	return maps.Clone(w.bySlot)
 }
 
-// replace records h in place of those that it has taken over from.
-func (w *witnesses) replace(former []*history, h *history) {
+// record stores h, in place of any that it has taken over from.
+func (w *witnesses) record(h *history, former ...*history) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, f := range former {
@@ -43,7 +59,8 @@ func (n *node) propose(slot uint16) {
 }
 
 // changeWitness takes up the proposed slot. A node that has a witness keeps it
-// until Redis confirms the new one.
+// until Redis confirms the new one. It works on copies of other nodes'
+// histories, as a broken connection or a loss concerns one node only.
 func (n *node) changeWitness() error {
 	n.changing.Lock()
 	defer n.changing.Unlock()
@@ -52,41 +69,40 @@ func (n *node) changeWitness() error {
 	if hasOne && current.slot == slot {
 		return nil
 	}
-	known := n.witnesses.all()
-	next := known[slot]
-	if next == nil {
-		next = n.newHistory(slot)
+	known, next := n.witnesses.all(), n.newHistory(slot)
+	if h := known[slot]; h != nil {
+		next = h.clone()
+		delete(known, slot)
 	}
 	// The new clock is read before the old ones, so that no loss falls between.
 	err := n.read(next)
+	confirmed := err == nil && next.latest() > 0
 	switch {
-	case err != nil && hasOne:
+	case hasOne && !confirmed:
 		return nil
 	case err != nil && !isRedirection(err):
 		return err
-	}
-	confirmed := err == nil
-
-	var former []*history
-	if hasOne {
+	case hasOne:
 		known[current.slot] = current
 	}
+
+	var former []*history
 	for _, h := range known {
-		if h == next || h.latest() == 0 {
-			continue
+		if h != current {
+			h = h.clone()
 		}
 		switch err := n.read(h); {
 		case err == nil:
 			next.inherit(h)
-			if confirmed {
-				former = append(former, h)
-			}
+			former = append(former, h)
 		case !isRedirection(err) && !redis.HasErrorPrefix(err, "CLUSTERDOWN Hash slot not served"):
 			return err
 		}
 	}
 	next.inherit(current)
-	n.witnesses.replace(former, next)
 	n.history.Store(next)
+	if confirmed {
+		n.witnesses.record(next, former...)
+	}
 	return nil
 }
