@@ -10,6 +10,11 @@ func Waiters(l *Locker, key string) int {
 	return 0
 }
 
+// Listening says whether a hand-off of key would be heard.
+func Listening(l *Locker, key string) bool {
+	return l.store.Listening(l.store.NewTicket(key, 1, false, ""))
+}
+
 // Footprint returns the number of entries in the Locker's tables.
 func Footprint(l *Locker) int {
 	l.mu.Lock()

@@ -410,7 +410,7 @@ func TestConfinedUser(t *testing.T) {
 			client := redis.NewClient(&redis.Options{Addr: r.server.Addr, Username: "shop", Password: "secret"})
 			defer client.Close()
 			w := r.via(client)
-			w.prefix = "lock:"
+			w.prefix, w.deaf = "lock:", name == "no channels"
 			w.handsOff()
 
 			// It cannot ask INFO, and still finds the replica.

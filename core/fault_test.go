@@ -257,7 +257,6 @@ func TestDeadWaitersCostOneTTL(t *testing.T) {
 func TestHandOffNeedsNoRequestFromTheWaiter(t *testing.T) {
 	r := newRig(t)
 	l, lock := r.proxied.warm(), r.hold(r.locker(), "order")
-	r.until("it has subscribed", func() bool { return len(r.clients[0].PubSubChannels(background, "*").Val()) == 2 })
 	caught, deliver := r.proxy.Hold("keep ") // its polls get nowhere
 	defer deliver()
 	waiter := r.join(l, "order", longTTL)

@@ -68,6 +68,7 @@ type world struct {
 	*testing.T
 	deployment
 	prefix string
+	deaf   bool // its user may not subscribe
 }
 
 func (d deployment) world(t *testing.T) *world {
@@ -94,11 +95,13 @@ func (w *world) locker(settings ...core.Setting) *core.Locker {
 	return l
 }
 
-// warm returns a Locker that has already talked to Redis.
+// warm returns a Locker that has talked to Redis and subscribed. A subscription
+// makes holders renew, and a trap that is set for a release would catch that.
 func (w *world) warm(settings ...core.Setting) *core.Locker {
 	w.Helper()
 	l := w.locker(settings...)
 	w.is(w.eventuallyHold(l, "warm-up", core.TTL(shortTTL)).Release(), nil)
+	w.until("it has subscribed", func() bool { return w.quorum || w.deaf || core.Listening(l, "warm-up") })
 	return l
 }
 

@@ -147,31 +147,28 @@ type gzipWriter struct {
 
 func (w gzipWriter) Write(p []byte) (int, error) { return w.zip.Write(p) }
 
-// With Redis far away, a response that did not wait for the release would
+// With Redis cut off, a response that did not wait for the release would
 // always arrive first.
 func TestResponseEndsAfterTheRelease(t *testing.T) {
 	onEach(t, func(e *env) {
 		proxy := redistest.Proxy(e, e.addr)
 		e.locker = e.newLocker(proxy.Addr)
 		for i, respond := range responses {
-			deliver := make(chan func(), 1)
+			returned := make(chan bool, 1)
 			server := e.listen(e.route(func(c call) {
-				caught, release := proxy.Hold("order:7")
-				go func() {
-					await(e, caught, "the release")
-					deliver <- release
-				}()
+				proxy.Cut()
 				respond(c)
+				returned <- true
 			}, order))
 			done := make(chan error, 1)
 			go func() { done <- complete(server) }()
-			release := await(e, deliver, "the release")
+			await(e, returned, "the handler")
 			select {
 			case err := <-done:
 				e.Errorf("response %d ended (%v) before its release had reached Redis", i, err)
-				release()
+				proxy.Heal()
 			case <-time.After(50 * time.Millisecond):
-				release()
+				proxy.Heal()
 				if err := await(e, done, "the response"); err != nil {
 					e.Error(err)
 				}

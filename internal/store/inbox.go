@@ -48,8 +48,8 @@ func (n *node) receive(ctx context.Context) error {
 
 		switch received := received.(type) {
 		case *redis.Subscription:
-			n.subscribed.Store(true)
 			n.Listener.Subscribed()
+			n.subscribed.Store(true)
 		case *redis.Message:
 			n.deliver(received.Payload)
 		}
