@@ -159,7 +159,9 @@ func (c *ClusterSet) Settle() {
 // roles maps each node's id to its master's, or to "-", as witness sees them.
 // It fails unless witness finds the whole cluster healthy.
 func (c *ClusterSet) roles(witness *Server) (map[string]string, error) {
-	if err := says(witness.do("cluster", "info"), "cluster_state:ok"); err != nil {
+	// The state is ok without full coverage, and a node learns of another before it learns of its slots.
+	info := witness.do("cluster", "info")
+	if err := errors.Join(says(info, "cluster_state:ok"), says(info, fmt.Sprint("cluster_slots_assigned:", slots))); err != nil {
 		return nil, err
 	}
 	nodes := witness.do("cluster", "nodes").Val()
