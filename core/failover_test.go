@@ -348,6 +348,30 @@ func TestQuorumCountsANodeThatGrantsLate(t *testing.T) {
 	w.is(<-released, nil)
 }
 
+// One node of three is behind, as it can be when a majority has answered.
+func TestOperatorsSeeWhatAQuorumAgreesOn(t *testing.T) {
+	t.Parallel()
+	w := quorumOf(threeServers(t)...).world(t)
+	l, key := w.warm(), w.prefix+"k"
+	lock := w.hold(l, "k", longTTL)
+	var value string
+	w.until("every node has the grant", func() bool {
+		value = w.clients[0].Get(background, key).Val()
+		return w.clients[1].Get(background, key).Val() == value && w.clients[2].Get(background, key).Val() == value
+	})
+	w.is(l.Revoke(background, "k", lock.Fence()), nil)
+	w.is(w.clients[1].Set(background, key, value, 0).Err(), nil)
+	if info := w.inspect(l, "k"); !info.Holders[0].Revoked {
+		t.Errorf("%+v, want it revoked", info)
+	}
+
+	w.loses(lock)
+	w.is(lock.Release(), core.ErrLost)
+	w.empties()
+	w.is(w.clients[1].Set(background, key, value, 0).Err(), nil)
+	w.is(l.Revoke(background, "k", lock.Fence()), core.ErrNotHeld)
+}
+
 func TestQuorumFencesRiseAcrossMajorities(t *testing.T) {
 	t.Parallel()
 	servers := threeServers(t)

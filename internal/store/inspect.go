@@ -43,6 +43,14 @@ type Holder struct {
 	id          string
 }
 
+// A grant is what the nodes of a quorum agree on, where fences and ages differ.
+type grant struct {
+	id   string
+	done bool // its mark
+}
+
+func (h Holder) grant() grant { return grant{h.id, h.State == StateDone} }
+
 func decodeState(waiters, holders any) *State {
 	state := &State{Waiters: int(number(waiters))}
 	list, _ := holders.([]any)
@@ -143,7 +151,7 @@ func (s *Store) views(ctx context.Context, keys []string) ([][]*State, error) {
 // quorum can differ on a fence, and then the commonest is shown.
 func merge(key string, view []*State, need int) *State {
 	merged := &State{Key: key, source: -1}
-	sightings := map[string][]Holder{}
+	sightings := map[grant][]Holder{}
 	for i, state := range view {
 		if state == nil {
 			need--
@@ -151,7 +159,7 @@ func merge(key string, view []*State, need int) *State {
 		}
 		merged.Waiters = state.Waiters
 		for _, h := range state.Holders {
-			sightings[h.id] = append(sightings[h.id], h)
+			sightings[h.grant()] = append(sightings[h.grant()], h)
 			if merged.source < 0 {
 				merged.source = i
 			}
@@ -160,7 +168,11 @@ func merge(key string, view []*State, need int) *State {
 	for _, seen := range sightings {
 		if len(seen) >= need {
 			slices.SortFunc(seen, byFence)
-			merged.Holders = append(merged.Holders, seen[len(seen)/2])
+			h := seen[len(seen)/2]
+			if slices.ContainsFunc(seen, func(h Holder) bool { return h.State == StateRevoked }) {
+				h.State = StateRevoked
+			}
+			merged.Holders = append(merged.Holders, h)
 		}
 	}
 	slices.SortFunc(merged.Holders, byFence)
@@ -186,17 +198,21 @@ func (s *Store) Revoke(ctx context.Context, key string, fence int64) error {
 	if err != nil {
 		return err
 	}
-	var target Holder
+	var target grant
 	for _, h := range holders(views[0]) {
 		if h.Fence == fence {
-			target = h
+			target = h.grant()
 		}
 	}
-	witnesses, _ := s.witnesses()
+	// A grant that has ended may linger on a minority of a quorum.
+	witnesses, need := s.witnesses()
+	if target.id == "" || !slices.ContainsFunc(merge(key, views[0], need).Holders, func(h Holder) bool { return h.grant() == target }) {
+		return spec.ErrNotHeld
+	}
 	q := s.newQuery(len(witnesses))
 	var ops []*Op
 	for i, h := range holders(views[0]) {
-		if target.id != "" && h.id == target.id && (h.State == StateDone) == (target.State == StateDone) {
+		if h.grant() == target {
 			ops = append(ops, q.send(witnesses[i], Revoke, key, h.Fence))
 		}
 	}
