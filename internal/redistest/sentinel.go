@@ -13,7 +13,8 @@ import (
 const MasterName = "main"
 
 // SentinelSet is a master, its replica and three sentinels, which start a
-// failover after a second of silence.
+// failover after 1.5 s of silence. A sentinel can take a second to connect to a
+// promoted replica, and with less it would find that down and fail over again.
 type SentinelSet struct {
 	Nodes     []*Server
 	Sentinels []*Server
@@ -37,9 +38,9 @@ func Sentinel(t TB) *SentinelSet {
 sentinel myid %040[5]d
 sentinel monitor %[1]s %[2]s %[3]d 2
 sentinel known-replica %[1]s %[2]s %[4]d
-sentinel auth-user %[1]s peer
-sentinel auth-pass %[1]s peer
-sentinel down-after-milliseconds %[1]s 1000
+sentinel auth-user %[1]s sentinel
+sentinel auth-pass %[1]s sentinel
+sentinel down-after-milliseconds %[1]s 1500
 sentinel failover-timeout %[1]s 2000
 `, MasterName, host, master.port, replica.port, sentinel.port)
 		for _, other := range s.Sentinels {

@@ -19,15 +19,16 @@ import (
 )
 
 // dataConfig is the configuration of every server but a sentinel. Replicas and
-// sentinels log in as the user "peer", so that Isolate can shut out just them.
+// sentinels log in as users of their own, so that Isolate can shut out just them.
 const dataConfig = `
 save ""
 repl-diskless-sync yes
 repl-diskless-sync-delay 0
 repl-diskless-load swapdb
-user peer on >peer ~* &* +@all
-masteruser peer
-masterauth peer
+user sentinel on >sentinel ~* &* +@all
+user replica on >replica ~* &* +@all
+masteruser replica
+masterauth replica
 `
 
 // Server is one redis-server process. Call its methods from the test's goroutine.
@@ -65,8 +66,12 @@ func newServer(t TB) *Server {
 	t.Helper()
 	s := &Server{t: t, binary: binary(t), port: reservePort(t)}
 	s.Addr = address(s.port)
+	// Redis blocks while it syncs its configuration, and on a busy disk for long
+	// enough to be failed over. So its files go in memory, where that can be had.
 	var err error
-	s.dir, err = os.MkdirTemp("", "redistest")
+	if s.dir, err = os.MkdirTemp("/dev/shm", "redistest"); err != nil {
+		s.dir, err = os.MkdirTemp("", "redistest")
+	}
 	must(t, err)
 	t.Cleanup(func() {
 		s.Kill()
@@ -184,14 +189,19 @@ func (s *Server) Thaw() { s.process.Thaw() }
 // still reach it: a split brain. To cut clients off, put a Proxy in between.
 func (s *Server) Isolate() {
 	s.t.Helper()
-	must(s.t, s.do("acl", "setuser", "peer", "-@all").Err())
-	must(s.t, s.do("client", "kill", "user", "peer").Err())
+	// A sentinel that cannot log in goes on as the default user. A replica that
+	// can log in, but not sync, reconnects in a busy loop.
+	for user, rule := range map[string]string{"sentinel": "-@all", "replica": "off"} {
+		must(s.t, s.do("acl", "setuser", user, rule).Err())
+		must(s.t, s.do("client", "kill", "user", user).Err())
+	}
 }
 
 // Rejoin undoes Isolate.
 func (s *Server) Rejoin() {
 	s.t.Helper()
-	must(s.t, s.do("acl", "setuser", "peer", "+@all").Err())
+	must(s.t, s.do("acl", "setuser", "sentinel", "+@all").Err())
+	must(s.t, s.do("acl", "setuser", "replica", "on").Err())
 }
 
 // Follow makes s a replica of master, and returns once it acknowledges writes.
