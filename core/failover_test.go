@@ -372,6 +372,31 @@ func TestOperatorsSeeWhatAQuorumAgreesOn(t *testing.T) {
 	w.is(l.Revoke(background, "k", lock.Fence()), core.ErrNotHeld)
 }
 
+func TestQuorumListsAKeyThatANodeGetsLate(t *testing.T) {
+	t.Parallel()
+	servers := threeServers(t)
+	w, proxy := quorumOf(servers...).world(t), redistest.Proxy(t, servers[1].Addr)
+	w.clients[1] = dial(t, proxy.Addr)
+	l, key := w.warm(), w.prefix+"k"
+	for _, server := range servers[1:] {
+		w.is(server.Client().Set(background, key, "theirs", 0).Err(), nil)
+	}
+	caught, deliver := proxy.Hold("scan")
+	go func() {
+		<-caught // the first node has been scanned
+		w.clients[0].Set(background, key, "theirs", 0)
+		deliver()
+	}()
+	listed := 0
+	for _, err := range l.List(background, "k") {
+		w.is(err, nil)
+		listed++
+	}
+	if listed != 1 {
+		t.Fatalf("the key was listed %d times", listed)
+	}
+}
+
 func TestQuorumFencesRiseAcrossMajorities(t *testing.T) {
 	t.Parallel()
 	servers := threeServers(t)

@@ -29,7 +29,7 @@ type State struct {
 	Key     string
 	Waiters int
 	Holders []Holder
-	// source is the first node of a quorum that knows a holder.
+	// source is the last node of a quorum that knows one of the holders.
 	source int
 }
 
@@ -150,8 +150,8 @@ func (s *Store) views(ctx context.Context, keys []string) ([][]*State, error) {
 // merge keeps the holders that need of the witnesses may know. The nodes of a
 // quorum can differ on a fence, and then the commonest is shown.
 func merge(key string, view []*State, need int) *State {
-	merged := &State{Key: key, source: -1}
-	sightings := map[grant][]Holder{}
+	merged := &State{Key: key}
+	sightings, last := map[grant][]Holder{}, map[grant]int{}
 	for i, state := range view {
 		if state == nil {
 			need--
@@ -159,20 +159,17 @@ func merge(key string, view []*State, need int) *State {
 		}
 		merged.Waiters = state.Waiters
 		for _, h := range state.Holders {
-			sightings[h.grant()] = append(sightings[h.grant()], h)
-			if merged.source < 0 {
-				merged.source = i
-			}
+			sightings[h.grant()], last[h.grant()] = append(sightings[h.grant()], h), i
 		}
 	}
-	for _, seen := range sightings {
+	for g, seen := range sightings {
 		if len(seen) >= need {
 			slices.SortFunc(seen, byFence)
 			h := seen[len(seen)/2]
 			if slices.ContainsFunc(seen, func(h Holder) bool { return h.State == StateRevoked }) {
 				h.State = StateRevoked
 			}
-			merged.Holders = append(merged.Holders, h)
+			merged.Holders, merged.source = append(merged.Holders, h), max(merged.source, last[g])
 		}
 	}
 	slices.SortFunc(merged.Holders, byFence)
@@ -251,11 +248,11 @@ func (s *Store) List(ctx context.Context, prefix string, yield func(*State) bool
 		return err
 	}
 	witnesses, need := s.witnesses()
-	spare := len(witnesses) - need
+	spare, relied := len(witnesses)-need, make([]bool, len(nodes))
 	for i, n := range nodes {
 		for keys, err := range n.scan(ctx, prefix) {
 			if err != nil {
-				if spare--; spare < 0 {
+				if spare--; spare < 0 || relied[i] {
 					return err
 				}
 				break
@@ -265,9 +262,11 @@ func (s *Store) List(ctx context.Context, prefix string, yield func(*State) bool
 				return err
 			}
 			for k, view := range views {
-				// Each node of a quorum has the key; the first reports it.
-				state := merge(keys[k], view, need)
-				if len(state.Holders) > 0 && (s.quorum == nil || state.source == i) && !yield(state) {
+				// On a quorum the last node that has a key reports it. An earlier
+				// one may have got it only after its scan.
+				if state := merge(keys[k], view, need); state.source > i {
+					relied[state.source] = true
+				} else if len(state.Holders) > 0 && (s.quorum == nil || state.source == i) && !yield(state) {
 					return nil
 				}
 			}
