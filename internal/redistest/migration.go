@@ -68,10 +68,19 @@ func (m *Migration) Finish() {
 	c := m.cluster
 	c.t.Helper()
 	m.MoveKeys()
+	// Gossip that is on its way is dropped. If a replica hears it after the news,
+	// Redis 7.0 can lose the slot altogether in a later failover.
+	for _, bus := range c.buses {
+		bus.Cut()
+	}
 	// The new owner goes first, or the two would redirect to each other.
 	m.setSlot(m.To, "node", m.To)
 	for _, master := range c.Masters() {
 		m.setSlot(master, "node", m.To)
+	}
+	for _, bus := range c.buses {
+		bus.CloseConns()
+		bus.Heal()
 	}
 	c.AwaitFailover(m.key, m.From)
 }
