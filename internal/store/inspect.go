@@ -101,8 +101,8 @@ func (q *query) wait(ctx context.Context) error {
 	return nil
 }
 
-// witnesses returns whom to ask about a key, and how many must answer.
-func (s *Store) witnesses() (all []topology, need int) {
+// sources returns whom to ask about a key, and how many must answer.
+func (s *Store) sources() (all []topology, need int) {
 	if s.quorum == nil {
 		return []topology{s.topology}, 1
 	}
@@ -112,13 +112,13 @@ func (s *Store) witnesses() (all []topology, need int) {
 	return all, s.quorum.majority
 }
 
-// views returns what each witness knows of each key: nil where it failed.
+// views returns what each source knows of each key: nil where it failed.
 func (s *Store) views(ctx context.Context, keys []string) ([][]*State, error) {
-	witnesses, need := s.witnesses()
-	q := s.newQuery(len(keys) * len(witnesses))
+	sources, need := s.sources()
+	q := s.newQuery(len(keys) * len(sources))
 	ops := make([]*Op, 0, cap(q.answers))
 	for _, key := range keys {
-		for _, w := range witnesses {
+		for _, w := range sources {
 			if s.quorum != nil && w.(*node).away.Load() {
 				ops = append(ops, &Op{Result: failure(errNoMajority)})
 			} else {
@@ -130,7 +130,7 @@ func (s *Store) views(ctx context.Context, keys []string) ([][]*State, error) {
 		return nil, err
 	}
 	views := make([][]*State, 0, len(keys))
-	for answers := range slices.Chunk(ops, len(witnesses)) {
+	for answers := range slices.Chunk(ops, len(sources)) {
 		var view []*State
 		var errs []error
 		for _, op := range answers {
@@ -139,7 +139,7 @@ func (s *Store) views(ctx context.Context, keys []string) ([][]*State, error) {
 				errs = append(errs, op.Err)
 			}
 		}
-		if len(witnesses)-len(errs) < need {
+		if len(sources)-len(errs) < need {
 			return nil, errors.Join(errs...)
 		}
 		views = append(views, view)
@@ -147,7 +147,7 @@ func (s *Store) views(ctx context.Context, keys []string) ([][]*State, error) {
 	return views, nil
 }
 
-// merge keeps the holders that need of the witnesses may know. The nodes of a
+// merge keeps the holders that need of the sources may know. The nodes of a
 // quorum can differ on a fence, and then the commonest is shown.
 func merge(key string, view []*State, need int) *State {
 	merged := &State{Key: key}
@@ -184,7 +184,7 @@ func (s *Store) Inspect(ctx context.Context, key string) (*State, error) {
 	if err != nil {
 		return nil, err
 	}
-	_, need := s.witnesses()
+	_, need := s.sources()
 	return merge(key, views[0], need), nil
 }
 
@@ -202,15 +202,15 @@ func (s *Store) Revoke(ctx context.Context, key string, fence int64) error {
 		}
 	}
 	// A grant that has ended may linger on a minority of a quorum.
-	witnesses, need := s.witnesses()
+	sources, need := s.sources()
 	if target.id == "" || !slices.ContainsFunc(merge(key, views[0], need).Holders, func(h Holder) bool { return h.grant() == target }) {
 		return spec.ErrNotHeld
 	}
-	q := s.newQuery(len(witnesses))
+	q := s.newQuery(len(sources))
 	var ops []*Op
 	for i, h := range holders(views[0]) {
 		if h.grant() == target {
-			ops = append(ops, q.send(witnesses[i], Revoke, key, h.Fence))
+			ops = append(ops, q.send(sources[i], Revoke, key, h.Fence))
 		}
 	}
 	if err := q.wait(ctx); err != nil {
@@ -227,7 +227,7 @@ func (s *Store) Revoke(ctx context.Context, key string, fence int64) error {
 	return err
 }
 
-// holders yields each holder in a view, with the index of its witness.
+// holders yields each holder in a view, with the index of its source.
 func holders(view []*State) iter.Seq2[int, Holder] {
 	return func(yield func(int, Holder) bool) {
 		for i, state := range view {
@@ -247,8 +247,8 @@ func (s *Store) List(ctx context.Context, prefix string, yield func(*State) bool
 	if err != nil {
 		return err
 	}
-	witnesses, need := s.witnesses()
-	spare, relied := len(witnesses)-need, make([]bool, len(nodes))
+	sources, need := s.sources()
+	spare, relied := len(sources)-need, make([]bool, len(nodes))
 	for i, n := range nodes {
 		for keys, err := range n.scan(ctx, prefix) {
 			if err != nil {
