@@ -100,8 +100,12 @@ func (w *world) locker(settings ...core.Setting) *core.Locker {
 func (w *world) warm(settings ...core.Setting) *core.Locker {
 	w.Helper()
 	l := w.locker(settings...)
-	w.is(w.eventuallyHold(l, "warm-up", core.TTL(shortTTL)).Release(), nil)
+	redistest.Await(w, func() error { // first, so that connecting does not use up the short lease
+		_, err := l.Inspect(background, "warm-up")
+		return err
+	})
 	w.until("it has subscribed", func() bool { return w.quorum || w.deaf || core.Listening(l, "warm-up") })
+	w.is(w.eventuallyHold(l, "warm-up", core.TTL(shortTTL)).Release(), nil)
 	return l
 }
 
