@@ -51,12 +51,18 @@ func (l *Locker) prepare(ctx context.Context, opts []Option) (*acquisition, erro
 		return nil, err
 	}
 	a.locker, a.ctx, a.start = l, ctx, spec.Now()
-	a.lock = newLock(ctx, l, &a.options)
+	if a.lock == nil {
+		a.lock = new(Lock)
+	}
+	a.lock.init(ctx, l, &a.options)
 	return a, nil
 }
 
+// recycle keeps the acquisition for another call, with its Lock if no caller got that.
 func (a *acquisition) recycle() {
-	*a = acquisition{}
+	if *a = (acquisition{lock: a.lock}); a.lock != nil {
+		*a.lock = Lock{}
+	}
 	spareAcquisitions.Put(a)
 }
 
@@ -85,8 +91,10 @@ func (a *acquisition) run(take func() error) (*Lock, error) {
 			l.dismiss()
 		}
 	}
-	l.reportAcquire(k, a.start, err, failOpen)
-	if err != nil && !failOpen {
+	if err == nil || failOpen {
+		a.lock = nil // it is the caller's now
+	}
+	if l.reportAcquire(k, a.start, err, failOpen); a.lock != nil {
 		return nil, err
 	}
 	return k, nil

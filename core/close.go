@@ -84,8 +84,7 @@ func (l *Locker) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), l.timeout)
 	defer cancel()
 	_ = l.until(ctx, func() bool {
-		l.planYoung()
-		return isClosed(l.stopped) || len(l.holding) > 0 && len(l.waiting)+len(l.lines) == 0 && l.store.Settled()
+		return isClosed(l.stopped) || len(l.schedule.leases) > 0 && len(l.waiting)+len(l.lines) == 0 && l.store.Settled()
 	})
 	return nil
 }

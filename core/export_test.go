@@ -1,6 +1,10 @@
 package core
 
-import "github.com/routelock/routelock/internal/store"
+import (
+	"math"
+
+	"github.com/routelock/routelock/internal/store"
+)
 
 // Waiters returns how many callers in this process are in the queue for key.
 func Waiters(l *Locker, key string) int {
@@ -21,16 +25,13 @@ func Listening(l *Locker, key string) bool {
 func Footprint(l *Locker) int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.planYoung()
-	return int(l.callers.Load()) + len(l.holding) + len(l.latest) + len(l.lines) + len(l.waiting)
+	return int(l.callers.Load()) + len(l.schedule.leases) + len(l.sharing) + len(l.latest) + len(l.lines) + len(l.waiting)
 }
 
 // SilenceTimers keeps the Locker from renewing or cancelling on its own.
 func SilenceTimers(l *Locker) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.planYoung()
-	for _, e := range l.holding {
-		e.timer.Stop()
-	}
+	l.schedule.timer.Stop()
+	l.schedule.rings = math.MinInt64 // nothing is due before that
 }

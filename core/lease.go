@@ -46,7 +46,8 @@ type lease struct {
 	firstUser [1]*Lock
 	until     spec.Instant  // nobody else is granted the key before then
 	end       spec.Instant  // MaxHold
-	timer     *time.Timer   // nil while it is young
+	due       spec.Instant  // when it is next renewed, or found to have run out
+	index     int           // in the Locker's schedule, where it is until it is ending
 	mark      *mark         // to be left on the key, in place of freeing it
 	ended     chan struct{} // made for those who wait for its release
 }
@@ -58,7 +59,7 @@ type mark struct {
 }
 
 func newLease(user *Lock, key string, ticket *store.Ticket, limit int, ttl time.Duration, grant store.Result) *lease {
-	e := &lease{locker: user.locker, key: key, ticket: ticket, fence: grant.Number, limit: limit, ttl: ttl, until: grant.Until, end: spec.Never}
+	e := &lease{locker: user.locker, key: key, ticket: ticket, fence: grant.Number, limit: limit, ttl: ttl, until: grant.Until, end: spec.Never, index: -1}
 	e.users = append(e.firstUser[:0], user)
 	e.safe.Store(int64(e.until - e.margin()))
 	return e
@@ -80,47 +81,25 @@ func (e *lease) isSafe() bool { return spec.Now() < spec.Instant(e.safe.Load()) 
 
 func (e *lease) isLive() bool { return e.state == live && e.isSafe() }
 
-// youth is how long a new lease may go without a timer. Most are released by then,
-// and a timer is a large part of what they would cost.
-const youth = 10 * time.Millisecond
-
 // start enters the lease in the Locker's tables.
 func (e *lease) start(now spec.Instant) {
-	l := e.locker
 	if e.limit == 1 {
-		l.latest[e.key] = e
+		e.locker.latest[e.key] = e
+	} else {
+		e.locker.sharing[e.ticket.Serial] = e
 	}
-	if spec.Instant(e.safe.Load())-now < 50*youth {
-		e.plan()
-	} else if l.young = append(l.young, e); len(l.young) == 1 {
-		time.AfterFunc(youth, func() {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			l.planYoung()
-		})
-	}
+	e.plan(now)
 }
 
-// planYoung gives a timer, and an entry in holding, to every lease that lacks them.
-func (l *Locker) planYoung() {
-	for _, e := range l.young {
-		if e.state != ending && e.timer == nil {
-			e.plan()
-		}
-	}
-	clear(l.young)
-	l.young = l.young[:0]
-}
-
-// untilDue returns when to renew: with two thirds of the validity left, but not at once if
+// renewAt returns when to renew: with two thirds of the validity left, but not at once if
 // Redis gave less than that. Under MaxHold it is the end, once the lease reaches it.
 // The renewals of a burst of grants are spread out.
-func (e *lease) untilDue(now spec.Instant) time.Duration {
+func (e *lease) renewAt(now spec.Instant) spec.Instant {
 	safe, validity := spec.Instant(e.safe.Load()), e.locker.validity(e.ttl)
 	if e.reachesEnd() {
-		return safe - now
+		return safe
 	}
-	return min(safe, max(e.until-validity*2/3-rand.N(validity/10), now+e.retryAfter()/2)) - now
+	return min(safe, max(e.until-validity*2/3-rand.N(validity/10), now+e.retryAfter()/2))
 }
 
 func (e *lease) reachesEnd() bool { return e.until >= e.end-e.margin() }
@@ -130,18 +109,14 @@ func (e *lease) reachesEnd() bool { return e.until >= e.end-e.margin() }
 func (e *lease) retryAfter() time.Duration { return min(e.locker.validity(e.ttl)/20, time.Second) }
 
 // plan sets when the users are cancelled, and when to renew.
-func (e *lease) plan() {
+func (e *lease) plan(now spec.Instant) {
 	e.safe.Store(int64(min(e.until, e.end) - e.margin()))
-	if due := e.untilDue(spec.Now()); e.timer != nil {
-		e.timer.Reset(due)
-	} else {
-		e.timer, e.locker.holding[e.ticket.Serial] = time.AfterFunc(due, e.tick), e
-	}
+	e.locker.schedule.set(e, e.renewAt(now), now)
 }
 
 func (e *lease) endAt(end spec.Instant) {
 	e.end = end
-	e.plan()
+	e.plan(spec.Now())
 }
 
 func lossOf(result store.Result) error {
@@ -165,7 +140,8 @@ func (e *lease) expire() {
 // lose cancels the users. The key stays in Redis, if it still is, until they
 // have left or the lease ends.
 func (e *lease) lose(reason error) {
-	e.state = lost // so its timer does nothing more
+	e.state = lost
+	e.locker.schedule.set(e, spec.Never, 0)
 	for _, k := range e.users {
 		k.lose(reason)
 	}
@@ -179,12 +155,13 @@ func (k *Lock) leave(leases, unused []*lease) []*lease {
 		if e.users = slices.Delete(e.users, i, i+1); len(e.users) > 0 {
 			continue
 		}
-		if e.state = ending; e.timer != nil {
-			e.timer.Stop()
-			delete(e.locker.holding, e.ticket.Serial)
-		}
-		if e.limit != 1 && !e.locker.holdsExclusively(e.key) {
-			e.locker.latest[e.key] = e
+		e.state = ending
+		e.locker.schedule.remove(e)
+		if e.limit != 1 {
+			delete(e.locker.sharing, e.ticket.Serial)
+			if !e.locker.holdsExclusively(e.key) {
+				e.locker.latest[e.key] = e
+			}
 		}
 		unused = append(unused, e)
 	}

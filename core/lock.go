@@ -56,11 +56,10 @@ type Lock struct {
 	lossReport sync.Once
 }
 
-func newLock(ctx context.Context, l *Locker, o *options) *Lock {
-	k := &Lock{locker: l, label: o.Label, route: cmp.Or(o.Route, o.Label), keep: o.Keep, outcome: o.Outcome, working: 1}
+func (k *Lock) init(ctx context.Context, l *Locker, o *options) {
+	k.locker, k.label, k.route, k.keep, k.outcome, k.working = l, o.Label, cmp.Or(o.Route, o.Label), o.Keep, o.Outcome, 1
 	k.outer, _ = ctx.Value(scopeKey{}).(*scope)
 	k.leases, k.main.lock, k.main.parent = k.firstLease[:0], k, ctx
-	return k
 }
 
 // Key returns the key that was asked for, folded, without the Locker's prefix.

@@ -1,9 +1,11 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,13 +25,12 @@ type Locker struct {
 	lifecycle
 
 	// mu guards these, and the Locker's waiters, leases and Locks.
-	mu      sync.Mutex
-	young   []*lease           // granted in the last few milliseconds
-	holding map[uint64]*lease  // the others, by their tickets' serials
-	due     []*lease           // about to be renewed
-	waiting map[uint64]*waiter // by their tickets' serials
-	latest  map[string]*lease  // by key: the exclusive holder, or the release on its way
-	lines   map[string]*line   // by key
+	mu       sync.Mutex
+	schedule schedule           // every lease that has a user
+	sharing  map[uint64]*lease  // the shared ones, by their tickets' serials
+	waiting  map[uint64]*waiter // by their tickets' serials
+	latest   map[string]*lease  // by key: the exclusive holder, or the release on its way
+	lines    map[string]*line   // by key
 }
 
 // New returns a Locker on a single server, a Sentinel master or a cluster: a
@@ -63,12 +64,13 @@ func newLocker(given []Setting, open func(spec.Redis, *Locker) (*store.Store, er
 		timeout:  s.Timeout,
 		grace:    s.Grace,
 		reporter: reporter{log: s.Log, observers: s.Observers},
-		holding:  map[uint64]*lease{},
+		sharing:  map[uint64]*lease{},
 		waiting:  map[uint64]*waiter{},
 		latest:   map[string]*lease{},
 		lines:    map[string]*line{},
 	}
 	l.init(s.OnStop)
+	l.schedule = newSchedule(l.renewDue)
 	if l.store, err = open(s.Redis, l); err != nil {
 		return nil, err
 	}
@@ -149,16 +151,14 @@ func (l *Locker) holdsExclusively(key string) bool {
 type listener struct{ *Locker }
 
 // Notified implements store.Listener.
-func (l listener) Notified(serial uint64, fence int64) {
+func (l listener) Notified(key string, serial uint64, fence int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if w := l.waiting[serial]; w != nil {
 		w.notify(fence)
-	} else if fence == 0 {
-		l.planYoung()
-		if e := l.holding[serial]; e != nil && e.state == live {
-			e.timer.Reset(0) // it may have been revoked
-		}
+	} else if e := cmp.Or(l.sharing[serial], l.latest[key]); fence == 0 && e != nil && e.ticket.Serial == serial && e.state == live {
+		now := spec.Now()
+		l.schedule.set(e, now, now) // it may have been revoked
 	}
 }
 
@@ -168,11 +168,10 @@ func (l listener) Disturbed() {
 	const spacing = 10 * time.Microsecond
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.planYoung()
 	now, delay := spec.Now(), time.Duration(0)
-	for _, e := range l.holding {
+	for _, e := range slices.Clone(l.schedule.leases) {
 		if delay += spacing; e.state == live {
-			e.timer.Reset(min(delay, e.untilDue(now)))
+			l.schedule.set(e, min(now+delay, e.due), now)
 		}
 	}
 	for _, q := range l.lines {

@@ -13,3 +13,6 @@ var started = time.Now()
 
 // Now reads the monotonic clock.
 func Now() Instant { return time.Since(started) }
+
+// Time returns the time at which the clock reads i.
+func Time(i Instant) time.Time { return started.Add(i) }

@@ -6,74 +6,78 @@
 --
 -- Operations come in five runs. Frees, takes and extends release, acquire and
 -- renew an exclusive lock. Rewrites, which follow the frees, mark one, or on a
--- quorum give it the agreed fence. The others are last.
+-- quorum give it the agreed fence. The others are last, and each may have
+-- companions: further ids that ask the same of its key, and come after them all.
 --
---   KEYS  the clock; the grace key; each operation's lock; with flag l, each
---         one's line; with flag c, each one's note of a cleared mark; with
---         flag e, which the grace period in ms follows, the ledger
---   ARGV  the number of operations in each run; the highest fence that the caller
---         has seen here; the flags; each operation's id; the lease in ms of each
---         rewrite, take and extend; each rewrite's new value; the verb and
---         three parameters of each other one
+--   KEYS  the clock; the grace key; each operation's lock; with flag L, each
+--         one's line; with flag C, each one's note of a cleared mark; with
+--         flag E, which the grace period in ms follows, the ledger
+--   ARGV  the plan, such as "fftoo+L": for each operation its run's initial, a +
+--         for each companion, and the flags; the highest fence that the caller has
+--         seen here; each id; each rewrite's new value; for each other operation
+--         "<verb> <a> <b> <companions> <data>"; the lease in ms of each rewrite,
+--         take and extend, less any at the end that repeat the one before
 --   Reply the clock, or "" if it did not move, when each operation simply
 --         succeeded and the takes have its last fence. Otherwise {that, the
 --         takes' fence, a list with the index, status, a and b of each operation
 --         that has more to say}. Or, if nothing was done, a number.
 
 local NEEDS_LINES, NO_GRACE_KEY, ROLLED_BACK = 1, 2, 3
-local BUSY, DONE, AGAIN = 1, 3, 8
-local HEADER = 7
 local ID = 22 -- where the id starts in an exclusive holder's value
 local FENCES = 64 -- the length of a clock while no key has a line
 
 local KEYS, ARGV, call, try, sub = KEYS, ARGV, redis.call, redis.pcall, string.sub
-local lastFree = ARGV[1] + 0
-local lastRewrite = lastFree + ARGV[2]
-local lastTake = lastRewrite + ARGV[3]
-local lastExtend = lastTake + ARGV[4]
-local count = lastExtend + ARGV[5]
-local LOCKS, LINES, CLEARED, LEASES = 2, nil, nil, HEADER + count - lastFree -- add an operation's index to each
-local VALUES = LEASES + lastExtend - lastFree -- the same
-local flags, ledger = ARGV[7], nil
-if flags ~= '' then
-  LINES = string.find(flags, 'l') and LOCKS + count
-  CLEARED = string.find(flags, 'c') and (LINES or LOCKS) + count
-  ledger = string.find(flags, 'e') and KEYS[#KEYS]
-end
+local lastFree, lastRewrite, lastTake, lastExtend, count, idCount, withLines, withCleared, withLedger, gracePeriod, heartbeat =
+  string.match(ARGV[1], '^f*()r*()t*()e*()o*()%+*()(L?)(C?)(E?)(%d*)(H?)') -- each () is the position after a run
+lastFree, lastRewrite, lastTake, lastExtend, count = lastFree - 1, lastRewrite - 1, lastTake - 1, lastExtend - 1, count - 1
+
+-- Add an operation's index to each of these to find its key or argument.
+local LOCKS, IDS = 2, 2
+local LINES = withLines ~= '' and LOCKS + count
+local CLEARED = withCleared ~= '' and (LINES or LOCKS) + count
+local VALUES = IDS + idCount - 1 - lastFree
+local REQUESTS = VALUES + lastRewrite - lastExtend
+local LEASES = REQUESTS + count - lastFree
+local ledger, lastLease = withLedger ~= '' and KEYS[#KEYS], ARGV[#ARGV]
 
 -- One read serves the clock, the grace key and the frees.
 local values = call('MGET', unpack(KEYS, 1, LOCKS + lastFree))
-local clock, graceEnd = values[1], tonumber(values[2] or '')
-if not graceEnd then return NO_GRACE_KEY end
+local clock, grace = values[1], values[2]
+if not grace then return NO_GRACE_KEY end
 
 -- An operation on a key that has a line must go through it. Where no key has
 -- one, as when no lock waits or shares, the clock saves looking.
 local anyLine, lined = not clock or #clock ~= FENCES, {}
 if anyLine and count > 0 and not LINES then return NEEDS_LINES end
-if anyLine and lastTake > 0 and call('EXISTS', unpack(KEYS, LINES + 1, LINES + lastTake)) > 0 then
-  for i = 1, lastTake do lined[i] = lastTake == 1 or call('EXISTS', KEYS[LINES + i]) == 1 end
+if anyLine and (lastTake < 3 or call('EXISTS', unpack(KEYS, LINES + 1, LINES + lastTake)) > 0) then
+  for i = 1, lastTake do lined[i] = call('EXISTS', KEYS[LINES + i]) == 1 end
 end
-
--- A clock that is not one counts as missing. One behind the caller's means that
--- Redis has lost writes: only a heartbeat, with flag h, may move it on.
-local seen, last = ARGV[6] + 0, -1
-if clock and #clock >= FENCES and string.find(clock, '^[0-5]%d*$') then last = sub(clock, 1, 16) + 0 end
-if last < seen and seen > 0 and not string.find(flags, 'h') then return ROLLED_BACK end
 
 local unsettled, freed = {}, 0
 for i = 1, lastFree do
   local value = values[LOCKS + i]
-  if value and not lined[i] and sub(value, ID) == ARGV[HEADER + i] then
+  if value and not lined[i] and sub(value, ID) == ARGV[IDS + i] then
     freed = freed + 1
     values[freed] = KEYS[LOCKS + i]
   else
     unsettled[#unsettled + 1] = i
   end
 end
+
+-- A clock that is not one counts as missing. One behind the caller's means that
+-- Redis has lost writes: only a heartbeat, with flag H, may move it on.
+local onlyFrees, seen, last, graceEnd = freed > 0 and freed == count, 0, -1, 0
+if not onlyFrees then
+  seen, graceEnd = ARGV[2] + 0, tonumber(grace)
+  if not graceEnd then return NO_GRACE_KEY end
+  if clock and #clock >= FENCES and string.find(clock, '^[0-5]%d*$') then last = sub(clock, 1, 16) + 0 end
+  if last < seen and seen > 0 and heartbeat == '' then return ROLLED_BACK end
+end
+
 if freed > 0 then
   call('DEL', unpack(values, 1, freed))
   if ledger then call('HDEL', ledger, unpack(values, 1, freed)) end
-  if freed == count then return '' end
+  if onlyFrees then return '' end
 end
 
 -- The clock moves on to a fence above every one before it.
@@ -92,14 +96,14 @@ if lastRewrite > lastFree then
   values = call('MGET', unpack(KEYS, LOCKS + lastFree + 1, LOCKS + lastRewrite))
   local rewritten = {}
   for i = lastFree + 1, lastRewrite do
-    local value, id, new = values[i - lastFree], ARGV[HEADER + i], ARGV[VALUES + i]
+    local value, id, new = values[i - lastFree], ARGV[IDS + i], ARGV[VALUES + i]
     if value and not (lined[i] or rewritten[id]) and sub(value, ID) == id then
       rewritten[id] = true
-      call('SET', KEYS[LOCKS + i], new, 'PX', ARGV[LEASES + i])
+      call('SET', KEYS[LOCKS + i], new, 'PX', ARGV[LEASES + i] or lastLease)
       if #new == #value then fence = math.max(fence, sub(new, 5, ID - 2) + 0) end -- only its fence has changed
       if ledger then
         entries[#entries + 1] = KEYS[LOCKS + i]
-        entries[#entries + 1] = string.format('%d rl1%s%s%s', now + ARGV[LEASES + i], sub(new, 4, ID - 1), #new > #value and 'done:' or '', id)
+        entries[#entries + 1] = string.format('%d rl1%s%s%s', now + (ARGV[LEASES + i] or lastLease), sub(new, 4, ID - 1), #new > #value and 'done:' or '', id)
       end
     else
       unsettled[#unsettled + 1] = i
@@ -111,11 +115,11 @@ if lastExtend > lastTake then
   values = call('MGET', unpack(KEYS, LOCKS + lastTake + 1, LOCKS + lastExtend))
   for i = lastTake + 1, lastExtend do
     local value = values[i - lastTake]
-    if value and sub(value, ID) == ARGV[HEADER + i] then
-      call('PEXPIRE', KEYS[LOCKS + i], ARGV[LEASES + i])
+    if value and sub(value, ID) == ARGV[IDS + i] then
+      call('PEXPIRE', KEYS[LOCKS + i], ARGV[LEASES + i] or lastLease)
       if ledger then
         entries[#entries + 1] = KEYS[LOCKS + i]
-        entries[#entries + 1] = string.format('%d %s', now + ARGV[LEASES + i], value)
+        entries[#entries + 1] = string.format('%d %s', now + (ARGV[LEASES + i] or lastLease), value)
       end
     else
       unsettled[#unsettled + 1] = i
@@ -129,24 +133,24 @@ local head = 'rl1:' .. stamp .. ':'
 local listed = ledger and lastTake > lastRewrite and call('HMGET', ledger, unpack(KEYS, LOCKS + lastRewrite + 1, LOCKS + lastTake))
 local room = 8e6 -- for marks with their results, so that one reply is not huge
 for i = lastRewrite + 1, lastTake do
-  local id = ARGV[HEADER + i]
+  local id = ARGV[IDS + i]
   local value = head .. id
   local free = not (paused or lined[i] or listed and listed[i - lastRewrite])
-  local set = free and try('SET', KEYS[LOCKS + i], value, 'NX', 'PX', ARGV[LEASES + i])
+  local set = free and try('SET', KEYS[LOCKS + i], value, 'NX', 'PX', ARGV[LEASES + i] or lastLease)
   if set and not set.err then
     if ledger then
       entries[#entries + 1] = KEYS[LOCKS + i]
-      entries[#entries + 1] = string.format('%d %s', now + ARGV[LEASES + i], value)
+      entries[#entries + 1] = string.format('%d %s', now + (ARGV[LEASES + i] or lastLease), value)
     end
   else
     -- A mark answers a take, and so does another's hold if the take does not queue.
-    local status, mark = room < 0 and AGAIN, ''
+    local status, mark = room < 0 and 'again', ''
     value = not (status or lined[i]) and try('GET', KEYS[LOCKS + i])
     if type(value) ~= 'string' then -- settle must look
     elseif string.find(value, '^rl[12]:%d+:done:') then
-      status, mark, room = DONE, value, room - #value
+      status, mark, room = 'done', value, room - #value
     elseif string.find(id, '^%S+ 1 0') and sub(value, -#id) ~= id then
-      status = BUSY
+      status = 'busy'
     end
     if status then
       local at = #replies
@@ -171,25 +175,26 @@ end
 local linesUntil = last >= 0 and anyLine and tonumber(sub(clock, FENCES + 1)) or 0
 for i = lastExtend + 1, count do unsettled[#unsettled + 1] = i end
 if #unsettled > 0 then
-  local operations = {}
+  local groups, companion = {}, count
   for n, i in ipairs(unsettled) do
-    local verb, a, b, data = 'release', 0, 0, ''
+    local verb, a, b, companions, data = 'release', 0, 0, 0, ''
     if i > lastExtend then
-      local at = VALUES + lastRewrite + 4 * (i - lastExtend - 1)
-      verb, a, b, data = ARGV[at + 1], ARGV[at + 2] + 0, ARGV[at + 3] + 0, ARGV[at + 4]
+      verb, a, b, companions, data = string.match(ARGV[REQUESTS + i], '^(%l+) (%d+) (%-?%d+) (%d+) (.*)')
     elseif i > lastRewrite then
-      verb, a = i > lastTake and 'renew' or 'acquire', ARGV[LEASES + i] + 0
+      verb, a = i > lastTake and 'renew' or 'acquire', ARGV[LEASES + i] or lastLease
     elseif i > lastFree then
       data = ARGV[VALUES + i]
-      verb, a, b = sub(data, ID, ID + 4) == 'done:' and 'mark' or 'adopt', ARGV[LEASES + i] + 0, sub(data, 5, ID - 2) + 0
+      verb, a, b = sub(data, ID, ID + 4) == 'done:' and 'mark' or 'adopt', ARGV[LEASES + i] or lastLease, sub(data, 5, ID - 2)
     end
-    operations[n] = {
-      index = i, verb = verb, id = ARGV[HEADER + i], a = a, b = b, data = data, lined = lined[i],
-      lock = KEYS[LOCKS + i], line = LINES and KEYS[LINES + i], cleared = CLEARED and KEYS[CLEARED + i],
+    groups[n] = {
+      index = i, companion = companion, verb = verb, a = a + 0, b = b + 0, data = data,
+      lock = KEYS[LOCKS + i], line = LINES and KEYS[LINES + i], cleared = CLEARED and KEYS[CLEARED + i], lined = lined[i],
+      ARGV[IDS + i], unpack(ARGV, IDS + companion + 1, IDS + companion + companions),
     }
+    companion = companion + companions
   end
   local leasedUntil
-  fence, leasedUntil = settle(operations, replies, KEYS[1], ledger, string.match(flags, '%d+'), now, fence, paused, room)
+  fence, leasedUntil = settle(groups, replies, KEYS[1], ledger, gracePeriod, now, fence, paused, room)
   stamp, linesUntil = string.format('%016d', fence), math.max(linesUntil, leasedUntil)
 end
 

@@ -5,7 +5,6 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/routelock/routelock/internal/spec"
@@ -15,14 +14,13 @@ const (
 	// maxBatch is the most weight in a batch. It keeps one script call under
 	// 3,999 arguments, and to a few milliseconds of Redis's time.
 	maxBatch = 768
-	// goodBatch is the weight beyond which a larger batch saves Redis little.
-	goodBatch = 96
+	// A batch that is good to leave has from minGood to maxGood operations. A larger
+	// one saves Redis little.
+	minGood, maxGood = 8, 96
 	// maxBacklog is how many operations may wait for one server.
 	maxBacklog = 1 << 16
 	// congestion is the backlog at which acquires are shed for their age too.
 	congestion = 2048
-	// minLanes lets Redis work on one batch while the next is gathered.
-	minLanes = 2
 	// laneSpacing is how much of the round trip earns one more lane, up to maxLanes.
 	laneSpacing = 100 * time.Microsecond
 	maxLanes    = 64
@@ -32,75 +30,8 @@ const (
 	spareLanes = 16
 	// shortLink is the longest round trip at which a caller carries its own batch,
 	// and interruptAfter how long it may overstay its context then.
-	shortLink, interruptAfter = time.Millisecond, 25 * time.Millisecond
+	shortLink, interruptAfter = time.Millisecond, 20 * time.Millisecond
 )
-
-// An op is one attempt at a Request.
-type op struct {
-	Request
-	redirection
-}
-
-// weight is roughly what the op costs Redis, where an uncontended lock costs 1.
-func (o *op) weight() int {
-	switch run := runOf(o); {
-	case o.Verb == inspect && o.Fence > 0:
-		return maxBatch
-	case run == others:
-		return 3
-	case run == rewrites:
-		return 2 + len(o.Data)/4096
-	}
-	return 1
-}
-
-// A batch is the operations that leave together, and share a deadline.
-type batch struct {
-	ops    []op
-	weight int
-	opened spec.Instant
-
-	ctx     context.Context // ends when the results are in, or at the deadline
-	cancel  context.CancelFunc
-	sent    atomic.Bool
-	results atomic.Pointer[[]Result]
-}
-
-func (b *batch) finish(results []Result) {
-	b.results.Store(&results)
-	b.cancel()
-}
-
-// A receipt stands for an op in a batch, or for its refusal.
-type receipt struct {
-	batch   *batch
-	index   int
-	refusal *Error
-}
-
-// wait returns the op's result, by the batch's deadline whatever its connection
-// does, unless done is closed first.
-func (r receipt) wait(done <-chan struct{}) (_ Result, answered bool) {
-	if r.refusal != nil {
-		return failure(r.refusal), true
-	}
-	if done == nil {
-		<-r.batch.ctx.Done() // much cheaper than a select
-	} else {
-		select {
-		case <-r.batch.ctx.Done():
-		case <-done:
-			return Result{}, false
-		}
-	}
-	if results := r.batch.results.Load(); results != nil {
-		return (*results)[r.index], true
-	}
-	if r.batch.sent.Load() {
-		return failure(errTimeout.after(unknown)), true
-	}
-	return failure(errTimeout), true
-}
 
 // A server is where a batcher's batches go.
 type server interface {
@@ -125,14 +56,22 @@ type batcher struct {
 	mu        sync.Mutex
 	renewals  []*batch // served first
 	backlog   []*batch
-	spare     [][]op // the memory of batches that have landed
-	queued    int    // the operations in the backlog
-	flying    int
-	load      int  // the weight that is flying
-	gathering bool // a lane is about to take a batch
-	lastSize  int  // if the last batch had company, more is probably coming
-	launched  spec.Instant
-	stallSet  bool
+	flying    []*batch // in the order in which they left
+	spare     [][]op   // the memory of batches that have landed
+	queued    int      // the operations in the backlog
+	load      int      // the weight that is flying
+	gathering bool     // a lane is about to take a batch
+	lastSize  int      // if the last batch had company, more is probably coming
+	watching  bool     // watch is due to run
+
+	// now is the time as last read: for each batch, and by watch. That is exact
+	// enough for the ages of batches, and spares each operation a reading.
+	now spec.Instant
+
+	// underWay is the operations that are queued or flying, and peak the most
+	// that were since watch last ran.
+	underWay, peak, lastPeak int
+
 	roundTrip time.Duration
 	heard     spec.Instant // the last reply
 	outage    *Error       // set while the server is not answering
@@ -146,134 +85,190 @@ func newBatcher(timeout time.Duration, stopped <-chan struct{}, s server) *batch
 // submit puts op in a batch, or sheds it. If the batcher is idle, a caller that has
 // only this op carries the batch itself: on a short link, waking a lane and being
 // woken by it would take half as long as the round trip.
-func (b *batcher) submit(ctx context.Context, op op, only bool, now spec.Instant) receipt {
+func (b *batcher) submit(ctx context.Context, op *op, only bool) receipt {
 	b.mu.Lock()
 	if op.Verb == Acquire {
-		if err := b.shed(now); err != nil {
+		if err := b.shed(); err != nil {
 			b.mu.Unlock()
 			return receipt{refusal: err}
 		}
 	}
-	carry := only && b.lastSize <= 1 && !b.gathering && b.flying == 0 && len(b.renewals)+len(b.backlog) == 0 &&
+	carry := only && b.lastSize <= 1 && !b.gathering && b.underWay == 0 &&
 		b.outage == nil && b.roundTrip > 0 && b.roundTrip < shortLink && b.server.isReady(ctx.Done() != nil)
-	r := b.join(op, now)
+	r := b.join(op, only)
 	if op.Verb == Acquire && b.outage != nil {
 		b.trial = r.batch
 	}
 	if !carry {
-		b.dispatch(now)
+		b.dispatch()
 		b.mu.Unlock()
 		return r
 	}
-	b.gathering = true
-	b.mu.Unlock()
-
-	// go-redis does not interrupt a read. So if ctx ends and the answer does not
-	// follow at once, the connections are closed to set the caller free.
-	if ctx.Done() != nil {
-		var free atomic.Bool
-		defer free.Store(true)
-		defer context.AfterFunc(ctx, func() {
-			if time.Sleep(interruptAfter); !free.Load() {
-				b.server.interrupt()
-			}
-		})()
-	}
-	if b.carry() {
+	r.batch.carrier = ctx
+	if b.carry(b.launch()) {
 		b.startLane()
 	}
 	return r
 }
 
 // shed returns why an acquire should fail at once, or nil.
-func (b *batcher) shed(now spec.Instant) *Error {
+func (b *batcher) shed() *Error {
 	switch {
-	case b.outage != nil && b.trial != nil && b.trial.ctx.Err() == nil:
+	case b.outage != nil && b.trial != nil && b.trial.results == nil:
 		return b.outage
-	case b.queued >= maxBacklog, b.congested(now, b.timeout/4):
+	case b.queued >= maxBacklog, b.congested(b.timeout / 4):
 		return errOverloaded
 	}
 	return nil
 }
 
+// age is how long ago a batch was opened.
+func (b *batcher) age(batch *batch) time.Duration { return b.now + b.timeout - batch.deadline }
+
 // congested says whether the backlog is long, and its head older than age.
-func (b *batcher) congested(now spec.Instant, age time.Duration) bool {
-	return b.queued >= congestion && now-b.backlog[0].opened > age
+func (b *batcher) congested(age time.Duration) bool {
+	return b.queued >= congestion && b.age(b.backlog[0]) > age
 }
 
-// join adds op to the last batch of its queue, unless that is full or has used
-// up a good part of its time. While few are under way a good batch is full too, so
-// that Redis works on one while the callers of another run.
-func (b *batcher) join(o op, now spec.Instant) receipt {
+// isGood says whether a batch has little to gain by waiting for company. Callers
+// that are spread over three batches keep Redis at work on one while those of
+// another run; but a small batch costs more to send than that gains.
+func (b *batcher) isGood(batch *batch) bool {
+	return batch.size >= min(max(minGood, (b.demand()+2)/3), maxGood)
+}
+
+// demand is the most operations that have lately been under way at once.
+func (b *batcher) demand() int { return max(b.peak, b.lastPeak) }
+
+// join adds op to the last batch of its queue, unless that is full or has used up
+// a good part of its time. While few are under way a good batch is full too, but
+// the operations of one caller stay together.
+func (b *batcher) join(o *op, only bool) receipt {
 	queue, weight := &b.backlog, o.weight()
 	if o.Verb == Renew {
 		queue = &b.renewals
 	} else {
 		b.queued++
 	}
+	b.underWay++
+	b.peak = max(b.peak, b.underWay)
 	var last *batch
 	if n := len(*queue); n > 0 {
 		last = (*queue)[n-1]
 	}
-	if last == nil || last.weight+weight > maxBatch || now-last.opened > b.timeout/10 ||
-		last.weight >= goodBatch && b.flying+len(*queue) < 4*b.lanes() {
-		last = &batch{opened: now}
+	if last == nil || last.weight+weight > maxBatch || b.age(last) > b.timeout/10 ||
+		only && b.isGood(last) && len(b.flying)+len(*queue) < 2*b.goodLanes() {
+		b.now = spec.Now()
+		last = &batch{deadline: b.now + b.timeout, over: make(chan struct{})}
 		if n := len(b.spare); n > 0 {
 			last.ops, b.spare = b.spare[n-1], b.spare[:n-1]
 		}
-		last.ctx, last.cancel = context.WithTimeout(context.Background(), b.timeout)
 		*queue = append(*queue, last)
+		if !b.watching {
+			b.watching = true
+			time.AfterFunc(b.watchEvery(), b.watch)
+		}
 	}
-	last.ops, last.weight = append(last.ops, o), last.weight+weight
-	return receipt{batch: last, index: len(last.ops) - 1}
+	last.ops, last.size, last.weight = append(last.ops, *o), last.size+1, last.weight+weight
+	return receipt{batch: last, index: last.size - 1}
 }
 
-// lanes is how many batches should be in flight. Few lanes make large batches,
-// which spare Redis; but with a long round trip an operation would then wait
-// for a lane, so their number follows it.
-func (b *batcher) lanes() int { return min(max(minLanes, int(b.roundTrip/laneSpacing)), maxLanes) }
+// watch is the batcher's one timer, and runs for as long as any batch is not over.
+// A timer for each batch would cost a lone caller a tenth of its time.
+func (b *batcher) watch() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	now := spec.Now()
+	b.now = now
+	for len(b.renewals) > 0 && now >= b.renewals[0].deadline {
+		b.pop(&b.renewals).fail(errTimeout)
+	}
+	for len(b.backlog) > 0 && now >= b.backlog[0].deadline {
+		b.pop(&b.backlog).fail(errTimeout)
+	}
+	next := spec.Never
+	for _, batch := range slices.Concat(b.flying, b.renewals, b.backlog) {
+		if batch.sent != 0 && now >= batch.deadline {
+			batch.fail(errTimeout.after(unknown))
+		}
+		if batch.results == nil {
+			next = min(next, batch.deadline, now+b.watchEvery())
+		}
+		// go-redis does not interrupt a read. So if a carrier's context has ended and
+		// the answer does not follow, the connections are closed to set it free.
+		switch {
+		case batch.carrier == nil || batch.carrier.Err() == nil:
+		case batch.abandoned == 0:
+			batch.abandoned = now
+		case now >= batch.abandoned+interruptAfter:
+			batch.carrier = nil
+			b.server.interrupt()
+		}
+	}
+	b.peak, b.lastPeak = b.underWay, b.peak
+	if b.watching = next != spec.Never; b.watching {
+		time.AfterFunc(next-now, b.watch)
+		b.dispatch()
+	}
+}
+
+func (b *batcher) watchEvery() time.Duration { return min(stall, b.timeout/10) }
+
+// lanes is how many batches may be in flight before the next must be a good one.
+// Few lanes make large batches, which spare Redis; but with a long round trip an
+// operation would then wait for a lane, so their number follows it. And a few
+// callers, who could not fill a second batch, would just take turns on one lane.
+func (b *batcher) lanes() int {
+	least := 1
+	if b.demand() < 2*minGood {
+		least = 2
+	}
+	return min(max(least, int(b.roundTrip/laneSpacing)), maxLanes)
+}
+
+// goodLanes is how many good batches may be in flight.
+func (b *batcher) goodLanes() int { return 2*b.lanes() + 2 }
 
 // next returns the queue whose first batch could leave, or nil. A renewal always
 // finds a free lane, and little work ahead of it in Redis.
 func (b *batcher) next() *[]*batch {
 	switch lanes := b.lanes(); {
-	case len(b.renewals) > 0 && b.flying < lanes+spareLanes:
+	case len(b.renewals) > 0 && len(b.flying) < lanes+spareLanes:
 		return &b.renewals
-	case len(b.backlog) > 0 && b.flying < lanes+spareLanes-2 && b.load < lanes*maxBatch:
+	case len(b.backlog) > 0 && len(b.flying) < lanes+spareLanes-2 && b.load < max(lanes, 2)*maxBatch:
 		return &b.backlog
 	}
 	return nil
 }
 
+// pop takes the first batch off a queue.
+func (b *batcher) pop(queue *[]*batch) *batch {
+	batch := (*queue)[0]
+	if *queue = slices.Delete(*queue, 0, 1); queue == &b.backlog {
+		b.queued -= batch.size
+	}
+	b.underWay -= batch.size
+	return batch
+}
+
 // reserve says whether a lane should now take a batch, and notes that one will.
-func (b *batcher) reserve(now spec.Instant) bool {
+func (b *batcher) reserve() bool {
+	if b.gathering {
+		return false
+	}
 	queue, lanes := b.next(), b.lanes()
-	if b.gathering || queue == nil {
+	if queue == nil {
 		return false
 	}
-	if (*queue)[0].weight >= goodBatch {
-		lanes *= 2 // it has little to gain by waiting for company
+	if b.isGood((*queue)[0]) {
+		lanes = b.goodLanes()
 	}
-	if left := b.launched + stall - now; b.flying >= lanes && left > 0 {
-		if !b.stallSet {
-			b.stallSet = true
-			time.AfterFunc(left, b.unstall)
-		}
-		return false
-	}
-	b.gathering = true
-	return true
+	b.gathering = len(b.flying) < lanes || b.now >= b.flying[len(b.flying)-1].sent+stall
+	return b.gathering
 }
 
-func (b *batcher) unstall() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.stallSet = false
-	b.dispatch(spec.Now())
-}
-
-func (b *batcher) dispatch(now spec.Instant) {
-	if b.reserve(now) {
+func (b *batcher) dispatch() {
+	if b.reserve() {
 		b.startLane()
 	}
 }
@@ -286,9 +281,17 @@ func (b *batcher) startLane() {
 	}
 }
 
+// lane carries the batch that was reserved for it, and then waits for another.
 func (b *batcher) lane() {
 	for {
-		for b.carry() {
+		for more := true; more; more = b.carry(b.launch()) {
+			b.mu.Lock()
+			if queue := b.next(); queue != nil && !b.isGood((*queue)[0]) && (b.lastSize > 1 || len(b.flying) > 0) {
+				b.mu.Unlock()
+				runtime.Gosched() // let the callers that are ready to run join this batch
+				b.mu.Lock()
+			}
+			b.now = spec.Now()
 		}
 		select {
 		case <-b.wake:
@@ -298,68 +301,48 @@ func (b *batcher) lane() {
 	}
 }
 
-// carry takes the batch that was reserved to Redis, and says whether it has
-// reserved another.
-func (b *batcher) carry() (more bool) {
-	batch, start := b.launch()
-	if batch == nil {
-		return false
-	}
-	// A caller that finds the batch over, and not sent, may rely on that.
-	var results []Result
-	if batch.sent.Store(true); batch.ctx.Err() == nil {
-		results = b.server.exchange(batch.ctx, batch.ops)
-	}
-	more = b.land(batch, results, start)
-	if results != nil {
-		batch.finish(results)
-	}
-	return more
-}
-
-func (b *batcher) launch() (*batch, spec.Instant) {
-	b.mu.Lock()
+// launch returns the next batch, if there is one, and lets go of the mutex.
+func (b *batcher) launch() *batch {
 	defer b.mu.Unlock()
-	if b.lastSize > 1 || b.flying > 0 {
-		b.mu.Unlock()
-		runtime.Gosched() // let the callers that are ready to run join this batch
-		b.mu.Lock()
-	}
-	now := spec.Now()
 	// An acquire that is sent too late to be answered costs Redis an undo as well.
-	for ; b.congested(now, b.timeout/2); b.backlog = b.backlog[1:] {
-		b.queued -= len(b.backlog[0].ops)
-		b.backlog[0].finish(slices.Repeat([]Result{failure(errOverloaded)}, len(b.backlog[0].ops)))
+	for b.congested(b.timeout / 2) {
+		b.pop(&b.backlog).fail(errOverloaded)
 	}
 	b.gathering = false
 	queue := b.next()
 	if queue == nil {
-		return nil, now
+		return nil
 	}
-	batch := (*queue)[0]
-	if *queue = slices.Delete(*queue, 0, 1); queue == &b.backlog {
-		b.queued -= len(batch.ops)
-	}
-	b.flying, b.load, b.lastSize, b.launched = b.flying+1, b.load+batch.weight, len(batch.ops), now
-	b.dispatch(now)
-	return batch, now
+	batch := b.pop(queue)
+	batch.sent, b.flying = b.now, append(b.flying, batch)
+	b.underWay, b.load, b.lastSize = b.underWay+batch.size, b.load+batch.weight, batch.size
+	b.dispatch()
+	return batch
 }
 
-func (b *batcher) land(batch *batch, results []Result, start spec.Instant) (more bool) {
+// carry takes a batch to Redis and back, and says whether it has reserved another.
+func (b *batcher) carry(landed *batch) (more bool) {
+	if landed == nil {
+		return false
+	}
+	results := b.server.exchange(landed, landed.ops)
+
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	now := spec.Now()
-	b.flying, b.load = b.flying-1, b.load-batch.weight
-	if clear(batch.ops); len(b.spare) <= b.lanes() {
-		b.spare = append(b.spare, batch.ops[:0])
+	b.now = spec.Now()
+	b.flying = slices.DeleteFunc(b.flying, func(other *batch) bool { return other == landed })
+	b.underWay, b.load = b.underWay-landed.size, b.load-landed.weight
+	if clear(landed.ops); len(b.spare) <= b.goodLanes() {
+		b.spare = append(b.spare, landed.ops[:0])
 	}
 	switch {
 	case slices.ContainsFunc(results, func(r Result) bool { return r.Err == nil }):
-		b.hear(now, now-start)
-	case results != nil && results[0].Err.Kind == Outage && now >= batch.opened+b.timeout && b.heard < start:
+		b.hear(b.now, b.now-landed.sent)
+	case results[0].Err.Kind == Outage && b.now >= landed.deadline && b.heard < landed.sent:
 		b.outage = errTimeout
 	}
-	return b.reserve(now)
+	landed.finish(results)
+	return b.reserve()
 }
 
 // hear notes a reply. The round trip is the least seen, as it is meant to

@@ -5,8 +5,6 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
-
-	"github.com/routelock/routelock/internal/spec"
 )
 
 // These tests run on synctest's fake clock, against a server that is a function.
@@ -17,8 +15,8 @@ func (f serverFunc) exchange(ctx context.Context, ops []op) []Result { return f(
 func (serverFunc) isReady(bool) bool                                 { return true }
 func (serverFunc) interrupt()                                        {}
 
-func testOp(verb Verb) op {
-	return op{Request: Request{Verb: verb, Fence: 1, Ticket: &Ticket{exclusive: true}}}
+func testOp(verb Verb) *op {
+	return &op{Request: Request{Verb: verb, Fence: 1, Ticket: &Ticket{limit: 1}}}
 }
 
 func TestBatchIsAnsweredByItsDeadlineWhateverItsConnectionDoes(t *testing.T) {
@@ -28,7 +26,7 @@ func TestBatchIsAnsweredByItsDeadlineWhateverItsConnectionDoes(t *testing.T) {
 			return make([]Result, len(ops))
 		}))
 		start := time.Now()
-		result, _ := b.submit(t.Context(), testOp(Acquire), false, spec.Now()).wait(nil)
+		result, _ := b.submit(t.Context(), testOp(Acquire), false).wait(nil)
 		if time.Since(start) != time.Second || result.Err == nil || result.Err.effect != unknown {
 			t.Fatalf("%+v after %v", result, time.Since(start))
 		}
@@ -45,13 +43,13 @@ func TestRenewalPassesABacklogThatIsShed(t *testing.T) {
 			return make([]Result, len(ops))
 		}))
 		accepted := 0
-		for ; b.submit(t.Context(), testOp(Acquire), false, spec.Now()).refusal == nil; accepted++ {
+		for ; b.submit(t.Context(), testOp(Acquire), false).refusal == nil; accepted++ {
 			if accepted > 2*maxBacklog {
 				t.Fatal("nothing is shed")
 			}
 		}
 		start := time.Now()
-		if result, _ := b.submit(t.Context(), testOp(Renew), false, spec.Now()).wait(nil); result.Err != nil || time.Since(start) > time.Second {
+		if result, _ := b.submit(t.Context(), testOp(Renew), false).wait(nil); result.Err != nil || time.Since(start) > time.Second {
 			t.Fatalf("%+v after %v", result, time.Since(start))
 		}
 		for range len(largest) {

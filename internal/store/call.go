@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	_ "embed" // the scripts
 	"fmt"
 	"slices"
@@ -95,9 +96,9 @@ const (
 	runCount
 )
 
-func runOf(o *op) run {
+func runOf(o *Request) run {
 	switch {
-	case !o.Ticket.exclusive:
+	case o.Ticket.limit != 1:
 		return others
 	case o.Verb == Mark, o.Verb == adopt:
 		return rewrites
@@ -137,71 +138,100 @@ type batchCall struct {
 
 func (c *batchCall) asks() bool { return c.asking }
 
+// compareOps is the order in which batch.lua wants operations: by run, and the
+// others in groups that ask the same of one key. Within those they stay as they came.
+func compareOps(a, b *op) int {
+	if a.run != others || b.run != others {
+		return int(a.run) - int(b.run)
+	}
+	return cmp.Or(strings.Compare(a.Ticket.lock, b.Ticket.lock), strings.Compare(string(b.Verb), string(a.Verb))) // releases before acquires
+}
+
+// maxGroup is the most ids in a group. Lua's unpack takes only so many values.
+const maxGroup = 128
+
+// arrange puts the members in the order of the call, with the companions last. It
+// returns for each operation before those how many it has.
+func (c *batchCall) arrange(ops []op, counts []int) []int {
+	slices.SortStableFunc(c.members, func(i, j int) int { return compareOps(&ops[i], &ops[j]) })
+	var companions []int
+	leaders := c.members[:0]
+	for _, i := range c.members {
+		if last := len(leaders) - 1; last >= 0 && counts[last] < maxGroup-1 && asksTheSame(&ops[leaders[last]], &ops[i]) {
+			companions, counts[last] = append(companions, i), counts[last]+1
+		} else {
+			leaders, counts = append(leaders, i), append(counts, 0)
+		}
+	}
+	c.members = append(leaders, companions...)
+	return counts
+}
+
+func asksTheSame(a, b *op) bool {
+	return a.run == others && b.run == others && a.Ticket.lock == b.Ticket.lock && a.Verb == b.Verb && a.Data == b.Data &&
+		a.Ticket.limit == b.Ticket.limit && a.Ticket.queues == b.Ticket.queues && parameters(a) == parameters(b)
+}
+
 func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
-	var counts, next [runCount]int
-	runs, cleared := make([]run, len(c.members)), false
+	companions := c.arrange(ops, make([]int, 0, 128))
+	leaders := c.members[:len(companions)]
+	args := append(buf.list(6+5*len(c.members)), nil, c.own(c.slot, "clock"), c.own(c.slot, "grace"))
+	plan, cleared := make([]byte, 0, 128), false
 	for n, i := range c.members {
 		o, t := &ops[i], ops[i].Ticket
-		runs[n] = runOf(o)
-		counts[runs[n]]++
-		c.lines = c.lines || !t.exclusive || t.queues && o.Fence == 0 || t.unsure.Load() || o.Verb == inspect || o.Verb == revoke
+		if n < len(leaders) {
+			args, plan = append(args, &t.lock), append(plan, "frteo"[o.run]) // a pointer, as boxing a string allocates
+		} else {
+			plan = append(plan, '+')
+		}
+		c.lines = c.lines || t.limit != 1 || t.queues && o.Fence == 0 || t.unsure.Load() || o.Verb == inspect || o.Verb == revoke
 		cleared = cleared || o.Verb == clearMark || o.Verb == inspect && t.once
 	}
-	for r := rewrites; r < runCount; r++ {
-		next[r] = next[r-1] + counts[r-1]
-	}
-	sorted := make([]int, len(c.members))
-	for n, i := range c.members {
-		sorted[next[runs[n]]] = i
-		next[runs[n]]++
-	}
-	c.members = sorted
-
-	args := append(buf.list(11+5*len(sorted)+counts[rewrites]+3*counts[others]), nil, c.own(c.slot, "clock"), c.own(c.slot, "grace"))
-	for _, i := range sorted {
-		args = append(args, &ops[i].Ticket.lock) // a pointer, as boxing a string allocates
-	}
-	flags := ""
-	declare := func(flag, kind string) {
-		flags += flag
-		for _, i := range sorted {
+	declare := func(flag byte, kind string) {
+		plan = append(plan, flag)
+		for _, i := range leaders {
 			args = append(args, buf.concat(c.prefix, spec.Reserved, c.tag(c.slot), kind, ops[i].Ticket.lock[len(c.prefix):]))
 		}
 	}
 	if c.lines {
-		declare("l", "line:")
+		declare('L', "line:")
 	}
 	if cleared {
-		declare("c", "cleared:")
+		declare('C', "cleared:")
 	}
 	if c.ledger {
-		flags, args = flags+"e"+strconv.FormatInt(millis(c.grace), 10), append(args, c.own(c.slot, "ledger"))
+		plan, args = strconv.AppendInt(append(plan, 'E'), millis(c.grace), 10), append(args, c.own(c.slot, "ledger"))
 	}
 	if c.heartbeat {
-		flags += "h"
+		plan = append(plan, 'H')
 	}
 	args[2] = len(args) - 3
 
-	args = append(args, counts[frees], counts[rewrites], counts[takes], counts[extends], counts[others], &c.seen, flags)
-	for _, i := range sorted {
+	args = append(args, string(plan), &c.seen)
+	for _, i := range c.members {
 		args = append(args, &ops[i].Ticket.id)
 	}
-	var lease time.Duration
-	var boxed any // most leases are the same
-	for _, i := range sorted[counts[frees]:next[extends]] {
-		if ops[i].Lease != lease {
-			lease, boxed = ops[i].Lease, strconv.FormatInt(millis(ops[i].Lease), 10)
+	for n, i := range leaders {
+		if o := &ops[i]; o.run == rewrites {
+			args = append(args, rewritten(o, buf))
+		} else if o.run == others {
+			p := parameters(o)
+			args = append(args, fmt.Sprintf("%s %d %d %d %s", o.Verb, p[0], p[1], companions[n], o.Data))
 		}
-		args = append(args, boxed)
 	}
-	for _, i := range sorted[counts[frees]:next[rewrites]] {
-		args = append(args, rewritten(&ops[i], buf))
+	var last time.Duration
+	end := len(args)
+	for _, i := range leaders {
+		if o := &ops[i]; o.run != frees && o.run != others {
+			if o.Lease == last && last != 0 {
+				args = append(args, args[len(args)-1])
+			} else {
+				args = append(args, millis(o.Lease))
+				last, end = o.Lease, len(args)
+			}
+		}
 	}
-	for _, i := range sorted[next[extends]:] {
-		a, b := parameters(&ops[i])
-		args = append(args, (*string)(&ops[i].Verb), a, b, &ops[i].Data)
-	}
-	return batchScript, args
+	return batchScript, args[:end]
 }
 
 // rewritten returns the value that a Mark or an adopt leaves. A mark with a result
@@ -231,18 +261,19 @@ func resultIn(value string) string {
 const fewHolders, manyHolders = 16, 400
 
 // parameters returns the numbers a and b of line.lua's verb.
-func parameters(o *op) (a, b int64) {
-	switch {
+func parameters(o *op) [2]int64 {
+	a, b := millis(o.Lease), o.Fence
+	switch ends := o.Verb == Release || o.Verb == Park; {
 	case o.Verb == inspect && o.Fence == 0:
-		return fewHolders, 0
+		a = fewHolders
 	case o.Verb == inspect:
-		return manyHolders, o.Fence
-	case o.Verb != Release && o.Verb != Park:
-		return millis(o.Lease), o.Fence
-	case o.Ticket.unsure.Load():
-		return millis(o.Lease), millis(o.Lease)
+		a = manyHolders
+	case ends && o.Ticket.unsure.Load():
+		b = a
+	case ends:
+		b = 0
 	}
-	return millis(o.Lease), 0
+	return [2]int64{a, b}
 }
 
 // millis rounds up, so that Redis never ends a lease before its holder does.
@@ -277,11 +308,11 @@ func (c *batchCall) decode(ops []op, reply any, err error, results []Result) {
 	c.clock = clock
 	all(Result{Number: taken})
 	for entry := range slices.Chunk(list(field(reply, 2)), 4) {
-		n, status := number(entry[0])-1, int64(-1)
+		n, status := number(entry[0])-1, -1
 		if len(entry) == 4 {
-			status = number(entry[1])
+			status = slices.Index(statusNames[:], text(entry[1]))
 		}
-		if n < 0 || n >= int64(len(c.members)) || status < 0 || status >= int64(statusCount) {
+		if n < 0 || n >= int64(len(c.members)) || status < 0 {
 			all(failure(errOddReply))
 			return
 		}

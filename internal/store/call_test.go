@@ -2,7 +2,7 @@ package store
 
 import (
 	"math/rand/v2"
-	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -12,8 +12,11 @@ func TestFullBatchHasUnder4000Arguments(t *testing.T) {
 	l, _ := newLayout("lock:", false)
 	for _, verb := range []Verb{Acquire, Renew, Release, Mark} {
 		for _, limit := range []int{1, Readers} {
-			o := op{Request: Request{Verb: verb, Lease: time.Second, Data: "x", Ticket: l.NewTicket("k", Terms{Limit: limit, Queues: true})}}
-			ops := slices.Repeat([]op{o}, maxBatch/o.weight())
+			var ops []op
+			for weight := 0; weight < maxBatch; weight += ops[0].weight() {
+				ticket := l.NewTicket(strconv.Itoa(weight), Terms{Limit: limit, Queues: true})
+				ops = append(ops, newOp(Request{Verb: verb, Lease: time.Duration(1+weight) * time.Second, Data: "x", Ticket: ticket}))
+			}
 			if _, args := (wholeServer{}).calls(ops, batchCall{layout: l, lines: true, ledger: true})[0].encode(ops, new(buffer)); len(args) > 3999 {
 				t.Errorf("%s with limit %d: %d arguments", verb, limit, len(args))
 			}
@@ -33,6 +36,8 @@ func oddReply(random *rand.Rand, depth int) any {
 		return strings.Repeat("1", 16*random.IntN(6))
 	case n == 4:
 		return nil
+	case n == 5:
+		return statusNames[random.IntN(len(statusNames))]
 	}
 	return int64(random.IntN(12) - 2)
 }

@@ -101,7 +101,7 @@ func (n *node) deliver(s *session, message *redis.Message) {
 	if !n.trusts(s) {
 		fence = 0 // the waiter must confirm it with a Renew
 	}
-	n.listener.Notified(serial, fence)
+	n.listener.Notified(strings.TrimPrefix(lock, n.prefix), serial, fence)
 }
 
 // literal matches the start of a text that is the same in any glob pattern.

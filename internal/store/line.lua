@@ -1,9 +1,12 @@
--- The contended path. settle applies operations one at a time, and each may run
--- twice or late without harm. The Go code puts this file in front of batch.lua.
+-- The contended path. The Go code puts this file in front of batch.lua.
 --
---   operations  each has an index, a verb, an id, the parameters a, b and data,
---               and the names of its lock and, if declared, its line and note
---   replies     gets the index, status, a and b of each that has more to say than OK
+-- settle applies groups of operations, and each may run twice or late without harm.
+-- A group is a list of ids that have the same terms, and ask the same of one key. It
+-- also has the index of its first id, and the index that its companions follow; the
+-- verb, and its parameters a, b and data; and the names of the lock and, if they are
+-- declared, of its line and its note of a cleared mark.
+--
+--   replies     gets the index, status, a and b of each id that has more to say than "ok"
 --   clock       the clock's name
 --   ledger      the ledger's name, where Redis may evict
 --   grace       there, the grace period in ms
@@ -12,387 +15,415 @@
 --   room        how many more bytes of marks the replies may have
 --
 -- It returns the highest fence, and the end of the longest lease that it put in a line.
-local function settle(operations, replies, clock, ledger, grace, now, fence, paused, room)
-  local OK, BUSY, QUEUED, DONE, LOST, FAILED, PAUSED, REVOKED, AGAIN = 0, 1, 2, 3, 4, 5, 6, 7, 8
+local function settle(groups, replies, clock, ledger, grace, now, fence, paused, room)
+  local call, match, sub = redis.call, string.match, string.sub
+  local format = string.format -- Lua's own conversion would round a 16-digit number
   local READERS, SEMAPHORE = 'rl1:readers', 'rl1:semaphore'
-  local call, sub = redis.call, string.sub
 
-  -- A line is five sorted tables in one zset, so that it is one key to expire
-  -- and to migrate. A member is its table's letter and an id; its score is the
-  -- table's base plus its number.
+  -- A line is five sorted tables in one zset, so that it is one key to expire and
+  -- to migrate. A member is a letter and an id, and its score a base plus a number.
   --
-  --   a waiter          LEASE and PLACE
-  --   a shared holder   LEASE and FENCE; LIMIT on a semaphore; "r" if revoked
-  --   a barred id       LEASE alone: released, so its late acquire must fail
-  local PLACE = { letter = 'p', base = -9e15, min = '-9e15', max = '(-2e15' }
-  local LEASE = { letter = 'e', base = -2e15, min = '-2e15', max = '(-1e15' }
-  local LIMIT = { letter = 'l', base = -1e15, min = '-1e15', max = '(-1e14' }
-  local FENCE = { letter = 'f', base = 0, min = '0', max = '+inf' }
+  --   p  PLACE + a fence      a waiter
+  --   e  LEASE + its end      everyone; an id with nothing else is barred, so
+  --                           that its late acquire fails
+  --   l  LIMIT + its limit    a semaphore's holder
+  --   r  REVOKED              a shared holder that may not renew
+  --   f  its fence            a shared holder
+  local PLACE, LEASE, LIMIT, REVOKED = -9e15, -2e15, -1e15, -1e14 + 1
   -- This id stands in for the shared holders of a line that was evicted, until
   -- each has either renewed or been cancelled.
   local EVICTED = 'evicted.0 1'
 
   -- budget is how many more entries this call may admit or remove on others'
   -- behalf, so that a long line does not block Redis. Later calls do the rest.
-  local budget, linesUntil = 200, 0
+  local budget, linesUntil, writable = 200, 0, false
 
-  -- Lua's own conversion would round a 16-digit number.
-  local function digits(n) return string.format('%d', n) end
+  -- A key is a table of what is known of one lock. open lists its fields.
 
-  local lastID, lastLimit -- an operation asks for its own several times
-  local function limitOf(id)
-    if id ~= lastID then lastID, lastLimit = id, tonumber(string.match(id, ' (%d+)')) end
-    return lastLimit
+  -- parse notes the lock's value, which is false when it is free.
+  local function parse(key, value)
+    local head, size, at = match(value or '', '^rl2(:%d+:done:)(%d+):()')
+    if head then value = 'rl1' .. head .. sub(value, at, at + size - 1) end -- a mark, less its result
+    key.value, key.shared, key.owner, key.fence, key.state = value, value == READERS or value == SEMAPHORE, nil, nil, nil
+    local number, rest = match(value or '', '^rl1:(%d+):()')
+    if number and #number == 16 then
+      local state, owner = match(value, '^(%l+):()', rest)
+      key.owner, key.fence, key.state = sub(value, owner or rest), number, state or 'held'
+    end
+  end
+
+  local function write(key, value, deadline)
+    call('SET', key.lock, value, 'PX', format('%d', deadline > now and deadline - now or 1))
+    key.ends = deadline
+    parse(key, value)
+  end
+
+  local function endOf(key)
+    key.ends = key.ends or now + call('PTTL', key.lock)
+    return key.ends
+  end
+
+  -- keep makes the lock live until deadline, and never shortens it.
+  local function keep(key, deadline)
+    if endOf(key) < deadline then
+      call('PEXPIRE', key.lock, format('%d', deadline - now))
+      key.ends = deadline
+    end
   end
 
   -- tell sends "<fence> <serial> <lock>" to the inbox of id's locker. A fence is
   -- a grant, and 0 means "look again". A refusal must not abort the script.
   local function tell(key, id, granted)
-    local locker, serial = string.match(id, '^(%w+)%.(%w+)')
-    local inbox = string.match(clock, '^(.*%%rl:)') .. 'inbox:' .. locker
-    redis.pcall('PUBLISH', inbox, digits(granted) .. ' ' .. serial .. ' ' .. key.lock)
+    local locker, serial = match(id, '^(%w+)%.(%w+)')
+    redis.pcall('PUBLISH', match(clock, '^.-%%rl:') .. 'inbox:' .. locker, format('%d ', granted) .. serial .. ' ' .. key.lock)
   end
 
-  -- A key is a table of what this call knows of one lock: its names; its value,
-  -- false when free; for an exclusive holder or a mark, the owner's id, fence
-  -- and state; whether it has a line; and the sizes and ends that it has read.
-
-  local function parse(key, value)
-    local head, size, at = string.match(value or '', '^rl2(:%d+:done:)(%d+):()')
-    if head then value = 'rl1' .. head .. sub(value, at, at + size - 1) end -- a mark, less its result
-    key.value, key.shared, key.owner, key.fence, key.state = value, value == READERS or value == SEMAPHORE, nil, nil, nil
-    local number, rest = string.match(value or '', '^rl1:(%d+):(.*)')
-    if number and #number == 16 then
-      local state, owner = string.match(rest, '^(%l+):(.*)')
-      key.owner, key.fence, key.state = owner or rest, number + 0, state or 'held'
+  -- line writes what add has gathered, as one command for many members costs much
+  -- less than one for each. Then it runs any command given, if there is a line.
+  local function line(key, command, ...)
+    if key.added then
+      call('ZADD', key.line, unpack(key.added))
+      if call('PTTL', key.line) < key.leased - now then call('PEXPIRE', key.line, format('%d', key.leased - now)) end
+      key.added, linesUntil = nil, math.max(linesUntil, key.leased)
     end
+    return command and key.lined and call(command, key.line, ...)
   end
 
-  local function write(key, value, deadline)
-    call('SET', key.lock, value, 'PX', digits(math.max(deadline - now, 1)))
-    key.ends[key.lock] = deadline
-    parse(key, value)
+  -- add puts id in the line until deadline, and in one more table if that is given.
+  local function add(key, id, deadline, letter, score)
+    if deadline ~= key.deadline then key.deadline, key.score = deadline, format('%d', LEASE + deadline) end
+    if deadline > key.leased then key.leased = deadline end
+    local added = key.added or {}
+    local n = #added
+    key.added, key.lined, added[n + 1], added[n + 2] = added, true, key.score, 'e' .. id
+    if letter then added[n + 3], added[n + 4] = format('%d', score), letter .. id end
   end
 
-  local function occupy(key, number, rest, deadline) write(key, string.format('rl1:%016d:', number) .. rest, deadline) end
-
-  local function endOf(key, name)
-    key.ends[name] = key.ends[name] or now + call('PTTL', name)
-    return key.ends[name]
-  end
-
-  -- cover makes the lock or the line live until deadline, and never shortens it.
-  local function cover(key, name, deadline)
-    if endOf(key, name) < deadline then
-      call('PEXPIRE', name, digits(deadline - now))
-      key.ends[name] = deadline
+  -- members names the ids in each of the lettered tables: all in the first, and so on.
+  local function members(ids, letters)
+    local names, count = {}, #ids
+    for column = 0, #letters - 1 do
+      local letter = sub(letters, column + 1, column + 1)
+      for n = 1, count do names[column * count + n] = letter .. ids[n] end
     end
+    return names
   end
 
-  -- protect copies the lock's value to the ledger. A hand-off is not copied
-  -- until its waiter confirms it: a locker that keeps no ledger would leave it there.
-  local function protect(key)
-    if ledger then call('HSET', ledger, key.lock, digits(endOf(key, key.lock)) .. ' ' .. key.value) end
+  -- scores returns those members' scores, with false or nil for one that is not there.
+  local function scores(key, ids, letters)
+    return key.lined and line(key, 'ZMSCORE', unpack(members(ids, letters))) or {}
   end
 
-  local function size(key, tbl)
-    key[tbl] = key[tbl] or key.lined and call('ZCOUNT', key.line, tbl.min, tbl.max) or 0
-    return key[tbl]
-  end
-
-  -- members lists at most limit ids of a table, from its lowest number.
-  local function members(key, tbl, limit, min, max)
-    local found = key.lined and call('ZRANGEBYSCORE', key.line, min or tbl.min, max or tbl.max, 'LIMIT', '0', limit) or {}
-    for i = 1, #found do found[i] = sub(found[i], 2) end
-    return found
-  end
-
-  -- entry returns what the line has of id.
-  local function entry(key, id)
-    if not key.lined then return {} end
-    local s = call('ZMSCORE', key.line, 'e' .. id, 'p' .. id, 'f' .. id, 'r' .. id)
-    return { deadline = s[1] and s[1] - LEASE.base, place = s[2] and s[2] - PLACE.base, fence = s[3] and s[3] + 0, revoked = s[4] }
-  end
-
-  local function isInLine(key, id) return key.lined and call('ZSCORE', key.line, 'e' .. id) end
-
-  -- lease puts id in the line until deadline, with any further scores and members.
-  local function lease(key, id, deadline, ...)
-    call('ZADD', key.line, digits(LEASE.base + deadline), 'e' .. id, ...)
-    key.lined, linesUntil = true, math.max(linesUntil, deadline)
-    cover(key, key.line, deadline)
-  end
-
-  local function share(key, id, deadline, number)
-    key[FENCE] = size(key, FENCE) + 1
-    lease(key, id, deadline, digits(number), 'f' .. id)
-    if limitOf(id) > 0 then call('ZADD', key.line, digits(LIMIT.base + limitOf(id)), 'l' .. id) end
-  end
-
-  local function forget(key, id, found)
-    call('ZREM', key.line, 'e' .. id, (found.place and 'p' or 'f') .. id)
-    if found.revoked or not found.place and limitOf(id) ~= 0 then call('ZREM', key.line, 'l' .. id, 'r' .. id) end
-    if found.place and key[PLACE] then key[PLACE] = key[PLACE] - 1 end
-    if found.fence and key[FENCE] then key[FENCE] = key[FENCE] - 1 end
-    if key[FENCE] == nil or key[FENCE] == 0 then key.ends[key.line] = nil end -- the line may be gone, and its TTL with it
+  local function holders(key)
+    key.holders = key.holders or line(key, 'ZCOUNT', '0', '+inf') or 0
+    return key.holders
   end
 
   -- fits says whether one more holder may enter. A limit of 0 is a reader. A
   -- shared value with no holder in the line is not ours to join.
   local function fits(key, limit)
     if not key.value then return true end
-    if limit == 0 then return key.value == READERS and size(key, FENCE) > 0 end
-    if limit == 1 or key.value ~= SEMAPHORE then return false end
-    local strictest = members(key, LIMIT, '1')[1]
-    return strictest and size(key, FENCE) < math.min(limit, limitOf(strictest))
+    if limit == '1' or key.value ~= (limit == '0' and READERS or SEMAPHORE) or holders(key) == 0 then return false end
+    if limit == '0' then return true end
+    key.limit = key.limit or match(line(key, 'ZRANGEBYSCORE', '-1e15', '(-1e14', 'LIMIT', '0', '1')[1] or ' 0', ' (%d+)') + 0
+    return key.holders < math.min(key.limit, limit + 0)
   end
 
-  local function grant(key, id, deadline)
-    fence = fence + 1
-    if limitOf(id) == 1 then
-      occupy(key, fence, id, deadline)
-    else
-      if not key.value then write(key, limitOf(id) == 0 and READERS or SEMAPHORE, deadline) end
-      cover(key, key.lock, deadline)
-      share(key, id, deadline, fence)
+  -- grant makes id a holder until deadline, with a new fence unless it has one.
+  local function grant(key, id, limit, deadline, number)
+    if not number then fence, number = fence + 1, fence + 1 end
+    if limit == '1' and not key.shared then
+      write(key, format('rl1:%016d:', number) .. id, deadline)
+      return number
     end
-    return fence
+    if key.value then keep(key, deadline) else write(key, limit == '0' and READERS or SEMAPHORE, deadline) end
+    key.holders = holders(key) + 1
+    add(key, id, deadline, 'f', number)
+    if limit ~= '0' then
+      add(key, id, deadline, 'l', LIMIT + limit)
+      key.limit = key.limit and math.min(key.limit, limit + 0)
+    end
+    return number
   end
 
   -- admit lets waiters in from the head, for as long as they fit, or sends them
   -- away from a mark. A grant inherits the waiter's deadline, which the waiter
-  -- knows however late it hears.
-  local function admit(key)
-    while key.lined and key[PLACE] ~= 0 and (key.state == 'done' or not (key.state or paused)) do
-      local id = members(key, PLACE, '1')[1]
-      if not id then key[PLACE] = 0 return end
-      if key.state ~= 'done' and not fits(key, limitOf(id)) then return end
-      local found = entry(key, id)
-      local alive = (found.deadline or 0) > now
+  -- knows however late it hears. A lock that nobody takes over is deleted, but
+  -- only afterwards: in a migrating slot a deleted key cannot be written again.
+  local function admit(key, vacated)
+    if vacated then
+      parse(key, false)
+      key.holders = 0
+      if ledger then call('HDEL', ledger, key.lock) end
+    end
+    while key.lined and key.awaited ~= false and (key.state == 'done' or not (key.state or paused)) do
+      local id, limit = match(line(key, 'ZRANGE', '0', '0')[1] or '', '^p(%S+ (%d+).*)')
+      local done = key.state == 'done'
+      key.awaited = id ~= nil
+      if not (id and (done or fits(key, limit))) then break end
+      local deadline = (line(key, 'ZSCORE', 'e' .. id) or LEASE) - LEASE
+      local alive = deadline > now
       if budget <= 0 and (key.value or not alive) then -- a free key always passes to one waiter
-        if not key.deferred then tell(key, id, 0) end -- its look goes on from here
-        key.deferred = true
-        return
+        tell(key, id, 0) -- its look goes on from here
+        break
       end
       budget = budget - 1
-      if alive and key.state ~= 'done' and limitOf(id) ~= 1 then
-        call('ZREM', key.line, 'p' .. id)
-        key[PLACE] = nil
-      else
-        forget(key, id, found)
-      end
-      if alive then tell(key, id, key.state == 'done' and 0 or grant(key, id, found.deadline)) end
+      local granted = alive and not done and grant(key, id, limit, deadline)
+      if granted and key.shared then line(key, 'ZREM', 'p' .. id) else line(key, 'ZREM', 'p' .. id, 'e' .. id) end
+      if alive then tell(key, id, granted or 0) end
     end
+    if vacated and not key.value then call('DEL', key.lock) end
   end
 
-  -- vacate passes the lock on, or deletes it. It does not delete first: in a
-  -- migrating slot a deleted key cannot be written again.
-  local function vacate(key)
-    parse(key, false)
-    if ledger then call('HDEL', ledger, key.lock) end
-    admit(key)
-    if not key.value then call('DEL', key.lock) end
-  end
-
-  -- leave removes id from the line. The last shared holder frees the lock.
-  local function leave(key, id, found)
-    forget(key, id, found)
-    if found.fence and key.shared and size(key, FENCE) == 0 then vacate(key) end
+  -- leave takes the ids out of the line, and returns what it was to each: "ok" for
+  -- a shared holder, "revoked", or nothing. The last shared holder frees the lock.
+  local function leave(key, ids)
+    local before, left, statuses, count = key.shared and holders(key) or 0, 0, {}, #ids
+    local letters = key.value == SEMAPHORE and 'el' or 'e'
+    if before > 0 then
+      local revoked = line(key, 'ZCOUNT', '(-1e14', '(0') > 0 and scores(key, ids, 'r')
+      left = line(key, 'ZREM', unpack(members(ids, 'f')))
+      -- If only some were holders, those are the ones with a lease and no place.
+      local found = left > 0 and left < count and scores(key, ids, 'ep')
+      for n = 1, left > 0 and count or 0 do
+        statuses[n] = (not found or found[n] and not found[count + n]) and (revoked and revoked[n] and 'revoked' or 'ok')
+      end
+      if revoked then letters = letters .. 'r' end
+      key.holders, key.limit = before - left, nil
+    end
+    line(key, 'ZREM', unpack(members(ids, left < count and letters .. 'p' or letters)))
+    admit(key, left > 0 and left == before)
+    return statuses
   end
 
   -- open reads a key, puts back what was evicted, and drops what has run out.
-  local function open(op)
-    local key = { lock = op.lock, line = op.line, ends = {} }
+  local function open(group)
+    local key = {
+      lock = group.lock, line = group.line, lined = group.lined or group.line and call('EXISTS', group.line) == 1,
+      value = nil, shared = nil, ends = nil,  -- the lock's value, whether that is a shared one, and when it expires
+      owner = nil, fence = nil, state = nil,  -- of an exclusive holder, a parking or a mark
+      holders = nil, limit = nil,             -- of shared holders: how many, and their strictest limit
+      awaited = nil,                          -- whether the line has a waiter, once admit has looked
+      added = nil, leased = 0,                -- what add has gathered, and the end of its longest lease
+      deadline = nil, score = nil,            -- the last that add was given, as most are the same
+    }
     local start = call('GETRANGE', key.lock, '0', '2047') -- a mark's result can be long
     parse(key, start ~= '' and start or call('GET', key.lock))
-    key.lined = op.lined or key.line and call('EXISTS', key.line) == 1
     if ledger and not key.value then
-      local deadline, value = string.match(call('HGET', ledger, key.lock) or '', '^(%d+) (.*)')
+      local deadline, value = match(call('HGET', ledger, key.lock) or '', '^(%d+) (.*)')
       if deadline and deadline + 0 > now then write(key, value, deadline + 0) end
     end
-    if ledger and key.shared and key.line and size(key, FENCE) == 0 then
-      share(key, EVICTED, math.min(endOf(key, key.lock), now + grace), 0)
-      cover(key, key.line, endOf(key, key.lock))
+    if ledger and key.shared and key.line and holders(key) == 0 then
+      grant(key, EVICTED, key.value == READERS and '0' or '1', math.min(endOf(key), now + grace), 0)
+      key.leased = endOf(key)
     end
-    if key.lined and not key.shared and key.state ~= 'held' then
-      call('ZREMRANGEBYSCORE', key.line, LIMIT.min, '+inf') -- shared holders whose lock is gone
+    if not key.lined then return key end
+    if not key.shared and key.state ~= 'held' then
+      line(key, 'ZREMRANGEBYSCORE', '-1e15', '+inf') -- shared holders whose lock is gone
     end
-    for _, id in ipairs(members(key, LEASE, digits(math.max(budget, 1)), nil, digits(LEASE.base + now))) do
-      budget = budget - 1
-      leave(key, id, entry(key, id))
+    -- A queue that moves drops its own dead as they reach the head.
+    if key.state ~= 'held' or group.b > 0 or group.verb ~= 'acquire' and group.verb ~= 'release' then
+      local over = line(key, 'ZRANGEBYSCORE', '-2e15', format('%d', LEASE + now), 'LIMIT', '0', budget > 1 and format('%d', budget) or '1')
+      for n = 1, #over do over[n] = sub(over[n], 2) end
+      budget = budget - #over
+      if #over > 0 then leave(key, over) end
     end
     return key
   end
 
-  local verbs = {}
+  -- A verb answers for one id with a status, and perhaps a and b. One that confirms
+  -- a grant sets key.confirmed, for the ledger.
 
-  -- renew extends the lease of a holder or a waiter for a ms, and creates none.
-  -- b is a holder's fence, if the caller knows it.
-  function verbs.renew(key, op)
-    admit(key)
-    local found, deadline = key.owner == op.id and {} or entry(key, op.id), now + op.a
-    if key.owner == op.id and key.state == 'revoked' or found.revoked then return REVOKED end
-    if found.place then
-      lease(key, op.id, math.max(deadline, found.deadline))
-      if paused and not key.value then return PAUSED end
-      return QUEUED, found.place, key.value and endOf(key, key.lock) - now or -1
-    elseif found.fence then
-      lease(key, op.id, math.max(deadline, found.deadline))
-    elseif ledger and op.b > 0 and not found.deadline and key.value == (limitOf(op.id) == 0 and READERS or SEMAPHORE)
-      and limitOf(op.id) ~= 1 and entry(key, EVICTED).fence then
-      share(key, op.id, deadline, op.b)
-      found.fence = op.b
-    elseif key.owner ~= op.id or key.state ~= 'held' then
-      if key.state ~= 'done' then return LOST end
-      if room < 0 then return AGAIN end
+  -- renew extends the lease of a holder or a waiter for a ms, and creates none. b is
+  -- a holder's fence, if the caller knows it. The rest are the id's scores in "epfr".
+  local function renew(key, op, id, ends, place, number, revoked)
+    local deadline = now + op.a
+    if key.owner == id and key.state == 'revoked' or revoked then return 'revoked' end
+    if place or number then add(key, id, math.max(deadline, (ends or LEASE) - LEASE)) end
+    if place then
+      if paused and not key.value then return 'paused' end
+      return 'queued', place - PLACE, key.value and endOf(key) - now or -1
+    elseif key.state == 'done' then
+      if room < 0 then return 'again' end
       local mark = call('GET', key.lock)
       room = room - #mark
-      return DONE, 0, mark
+      return 'done', 0, mark
+    elseif key.owner == id and key.state == 'held' then
+      number = key.fence
+    elseif not number then
+      local limit = match(id, ' (%d+)')
+      local wasEvicted = ledger and op.b > 0 and not ends and limit ~= '1' and key.value == (limit == '0' and READERS or SEMAPHORE)
+      if not (wasEvicted and line(key, 'ZSCORE', 'f' .. EVICTED)) then return 'lost' end
+      number = grant(key, id, limit, deadline, op.b)
     end
-    cover(key, key.lock, deadline)
-    protect(key)
-    return OK, found.fence or key.fence
+    keep(key, deadline)
+    key.confirmed = true
+    return 'ok', number + 0
   end
 
-  -- acquire grants the key for a ms, or a place in its line if the id queues.
-  function verbs.acquire(key, op)
-    admit(key)
-    if key.owner == op.id or key.state == 'done' or isInLine(key, op.id) then return verbs.renew(key, op) end
-    if fits(key, limitOf(op.id)) and (size(key, PLACE) == 0 or paused) then
-      if paused then return PAUSED end
-      local granted = grant(key, op.id, now + op.a)
-      protect(key)
-      return OK, granted
+  -- acquire grants the key for a ms, or a place in its line if the id queues. An id
+  -- that the key knows already is a repeated or a late one.
+  local function acquire(key, op, id, known, limit, queues)
+    if known or key.owner == id or key.state == 'done' then return renew(key, op, id, unpack(scores(key, { id }, 'epfr'))) end
+    if (paused or not key.awaited) and fits(key, limit) then
+      if paused then return 'paused' end
+      key.confirmed = true
+      return 'ok', grant(key, id, limit, now + op.a)
     end
-    if not string.find(op.id, '^%S+ %d+ 1') then return BUSY end
-    call('PERSIST', clock) -- see the end of this file
-    fence, key[PLACE] = fence + 1, key[PLACE] and key[PLACE] + 1
-    lease(key, op.id, now + op.a, digits(PLACE.base + fence), 'p' .. op.id)
-    return QUEUED, fence, key.value and endOf(key, key.lock) - now or -1
+    if queues ~= '1' then return 'busy' end
+    writable = writable or call('PERSIST', clock) -- see apply
+    fence, key.awaited = fence + 1, true
+    add(key, id, now + op.a, 'p', PLACE + fence)
+    return 'queued', fence, key.value and endOf(key) - now or -1
   end
 
-  -- adopt is renew for a quorum's holder, whose fence becomes b on every node.
-  function verbs.adopt(key, op)
-    fence = math.max(fence, op.b)
-    if key.owner == op.id and key.state == 'held' then
-      occupy(key, op.b, op.id, now + op.a)
-    elseif entry(key, op.id).fence then
-      call('ZADD', key.line, digits(op.b), 'f' .. op.id)
+  -- release ends a hold or a wait, and bars the id for b ms. status is what leave said.
+  local function release(key, op, id, status)
+    if key.owner == id and key.state ~= 'done' then
+      status = key.state == 'revoked' and 'revoked' or 'ok'
+      admit(key, true)
     end
-    return verbs.renew(key, op)
+    if op.b > 0 then add(key, id, now + op.b) end
+    return status or 'lost'
   end
 
-  -- release ends a hold or a wait, and bars the id for b ms.
-  function verbs.release(key, op)
-    local status = LOST
-    if key.owner ~= op.id then
-      local found = entry(key, op.id)
-      if found.fence then status = found.revoked and REVOKED or OK end
-      if found.fence or found.place then leave(key, op.id, found) end
+  -- The verbs that few calls have are branches of one function, as Lua builds
+  -- every function anew on each call.
+  local function other(key, op, id)
+    local verb, holds = op.verb, key.owner == id and key.state == 'held'
+
+    -- adopt is renew for a quorum's holder, whose fence becomes b on every node.
+    if verb == 'adopt' then
+      fence = math.max(fence, op.b)
+      if holds then
+        write(key, format('rl1:%016d:', op.b) .. id, now + op.a)
+      else
+        line(key, 'ZADD', 'XX', format('%d', op.b), 'f' .. id)
+      end
+      return renew(key, op, id, unpack(scores(key, { id }, 'epfr')))
+
+    -- mark makes the key answer "done" for a ms, with data as its value. The work
+    -- has succeeded, so a holder that has lost the key marks it too, unless another
+    -- has it; the status is then "done".
+    elseif verb == 'mark' then
+      if key.value and key.owner ~= id then return 'lost' end
+      if key.state == 'done' then return 'ok' end
+      write(key, op.data, now + op.a)
+      key.confirmed = true
       admit(key)
-    elseif key.state ~= 'done' then
-      status = key.state == 'revoked' and REVOKED or OK
-      vacate(key)
-    end
-    if op.b > 0 then lease(key, op.id, now + op.b) end
-    return status
-  end
+      return holds and 'ok' or 'done'
 
-  -- mark makes the key answer DONE for a ms, with data as its value. The work has
-  -- succeeded, so a holder that has lost the key marks it too, unless another has
-  -- it; the status is then DONE.
-  function verbs.mark(key, op)
-    if key.value and key.owner ~= op.id then return LOST end
-    if key.state == 'done' then return OK end
-    local status = key.state == 'held' and OK or DONE
-    write(key, op.data, now + op.a)
-    protect(key)
+    -- park leaves the key to the id in data for a ms, and bars the holder's for b ms.
+    elseif verb == 'park' then
+      if holds then
+        write(key, 'rl1:' .. key.fence .. ':parked:' .. op.data, now + op.a)
+        key.confirmed = true
+      end
+      if op.b > 0 then add(key, id, now + op.b) end
+      return key.owner == op.data and 'ok' or 'lost'
+
+    -- resume grants for a ms a key that is parked under the name in data.
+    elseif verb == 'resume' then
+      if paused then return 'paused' end
+      local found = scores(key, { id }, 'epfr')
+      if key.state == 'parked' and match(key.owner, '^%w+') == match(op.data, '^%w+') and not found[1] then
+        grant(key, id, '1', now + op.a)
+      end
+      return renew(key, op, id, unpack(found))
+
+    -- revoke stops the renewal of the grant with fence b. If that is parked or a
+    -- mark it frees the key, as nobody is running.
+    elseif verb == 'revoke' then
+      if key.fence ~= format('%016d', op.b) then
+        local member = key.shared and op.b > 0 and (line(key, 'ZRANGEBYSCORE', format('%d', op.b), format('%d', op.b)) or {})[1]
+        if not member then return 'lost' end
+        line(key, 'ZADD', format('%d', REVOKED), 'r' .. sub(member, 2))
+        tell(key, sub(member, 2), 0)
+      elseif key.state == 'done' or key.state == 'parked' then
+        admit(key, true)
+      else
+        write(key, 'rl1:' .. key.fence .. ':revoked:' .. key.owner, endOf(key))
+        key.confirmed = true
+        tell(key, key.owner, 0)
+      end
+      return 'ok'
+
+    -- clear removes the mark of the id in data from a node of a quorum, and notes
+    -- that for a ms, as a node that is away still has the mark.
+    elseif verb == 'clear' then
+      if key.state == 'done' and key.owner == op.data then admit(key, true) end
+      if key.state ~= 'done' then call('SET', op.cleared, op.data, 'PX', format('%d', op.a)) end
+      return 'ok'
+    end
+
+    -- inspect returns the number of waiters, and {state, id, fence, age, ms left}
+    -- for up to a holders with fences above b.
     admit(key)
-    return status
-  end
-
-  -- park leaves the key to the id in data for a ms, and bars the holder's for b ms.
-  function verbs.park(key, op)
-    if key.owner == op.id and key.state == 'held' then
-      occupy(key, key.fence, 'parked:' .. op.data, now + op.a)
-      protect(key)
+    local list = {}
+    local function describe(state, who, number, left)
+      list[#list + 1] = { state, who, number, math.max(now - math.floor(number / 1000), 0), left }
     end
-    if op.b > 0 then lease(key, op.id, now + op.b) end
-    return key.owner == op.data and OK or LOST
-  end
-
-  -- resume grants for a ms a key that is parked under the name in data.
-  function verbs.resume(key, op)
-    if paused then return PAUSED end
-    if key.state == 'parked' and string.match(key.owner, '^%w+') == string.match(op.data, '^%w+') and not isInLine(key, op.id) then
-      grant(key, op.id, now + op.a)
+    if key.owner then describe(key.state, key.owner, key.fence + 0, endOf(key) - now) end
+    for _, member in ipairs(line(key, 'ZRANGEBYSCORE', format('(%d', op.b), '+inf', 'LIMIT', '0', format('%d', op.a)) or {}) do
+      local ends, number, revoked = unpack(scores(key, { sub(member, 2) }, 'efr'))
+      describe(revoked and 'revoked' or 'held', sub(member, 2), number + 0, ends - LEASE - now)
     end
-    return verbs.renew(key, op)
-  end
-
-  -- revoke stops the renewal of the grant with fence b. If that is parked or a
-  -- mark it frees the key, as nobody is running.
-  function verbs.revoke(key, op)
-    if key.fence ~= op.b then
-      local id = key.shared and op.b > 0 and members(key, FENCE, '1', digits(op.b), digits(op.b))[1]
-      if not id then return LOST end
-      call('ZADD', key.line, digits(-1e14 + 1), 'r' .. id)
-      tell(key, id, 0)
-    elseif key.state == 'done' or key.state == 'parked' then
-      vacate(key)
-    else
-      occupy(key, key.fence, 'revoked:' .. key.owner, endOf(key, key.lock))
-      protect(key)
-      tell(key, key.owner, 0)
-    end
-    return OK
-  end
-
-  -- clear removes the mark of the id in data from a node of a quorum, and notes
-  -- that for a ms, as a node that is away still has the mark.
-  function verbs.clear(key, op)
-    if key.state == 'done' and key.owner == op.data then vacate(key) end
-    if key.state ~= 'done' then call('SET', op.cleared, op.data, 'PX', digits(op.a)) end
-    return OK
-  end
-
-  -- inspect returns the number of waiters, and {state, id, fence, age, ms left}
-  -- for up to a holders with fences above b.
-  function verbs.inspect(key, op)
-    admit(key)
-    local holders = {}
-    local function add(state, id, number, left)
-      holders[#holders + 1] = { state, id, number, math.max(now - math.floor(number / 1000), 0), left }
-    end
-    if key.owner then add(key.state, key.owner, key.fence, endOf(key, key.lock) - now) end
-    for _, id in ipairs(members(key, FENCE, digits(op.a), '(' .. digits(op.b))) do
-      local found = entry(key, id)
-      add(found.revoked and 'revoked' or 'held', id, found.fence, found.deadline - now)
-    end
-    if key.value and #holders == 0 and op.b == 0 then
-      add(sub(key.value, 1, 4) == 'rl1:' and not key.shared and 'malformed' or 'foreign', '', 0, endOf(key, key.lock) - now)
+    if key.value and #list == 0 and op.b == 0 then
+      describe(sub(key.value, 1, 4) == 'rl1:' and not key.shared and 'malformed' or 'foreign', '', 0, endOf(key) - now)
     end
     local cleared = op.cleared and call('GET', op.cleared)
-    if cleared then add('cleared', cleared, 0, 0) end
-    return OK, size(key, PLACE), holders
+    if cleared then describe('cleared', cleared, 0, 0) end
+    return 'ok', line(key, 'ZCOUNT', '-inf', '(-2e15') or 0, list
   end
 
-  local keys, writable = {}, false
-  local function apply(op)
+  -- apply answers for each of a group's ids, after it has read what they all need.
+  local key -- of the group before, which is often the same
+  local function apply(group)
+    local verb, count = group.verb, #group
     -- A full Redis checks only a script's first write, and lets this one pass.
     -- After it, those who hold a key, or wait for one, can go on.
-    writable = writable or (op.verb ~= 'acquire' or ledger) and call('PERSIST', clock)
-    keys[op.lock] = keys[op.lock] or open(op)
-    return verbs[op.verb](keys[op.lock], op)
-  end
-  for _, op in ipairs(operations) do
-    local ok, status, a, b = pcall(apply, op)
-    if not ok then
-      status, a, keys[op.lock] = FAILED, type(status) == 'table' and status.err or tostring(status), nil
+    writable = writable or (verb ~= 'acquire' or ledger) and call('PERSIST', clock)
+    if not (key and key.lock == group.lock) then key = open(group) end
+
+    local found, limit, queues
+    if verb == 'release' then
+      found = (count > 1 or key.owner ~= group[1]) and leave(key, group)
+    elseif verb == 'acquire' or verb == 'renew' then
+      admit(key)
+      found, limit, queues = scores(key, group, verb == 'renew' and 'epfr' or 'e'), match(group[1], '^%S+ (%d+) (%d)')
     end
-    if status ~= OK or a then
-      local n = #replies
-      replies[n + 1], replies[n + 2], replies[n + 3], replies[n + 4] = op.index, status, a or 0, b or 0
+    for n = 1, count do
+      local id, status, a, b = group[n], nil, nil, nil
+      if verb == 'acquire' then
+        status, a, b = acquire(key, group, id, found[n], limit, queues)
+      elseif verb == 'release' then
+        status = release(key, group, id, found and found[n])
+      elseif verb == 'renew' then
+        status, a, b = renew(key, group, id, found[n], found[count + n], found[2 * count + n], found[3 * count + n])
+      else
+        status, a, b = other(key, group, id)
+      end
+      if status ~= 'ok' or a then
+        local at = #replies
+        replies[at + 1], replies[at + 2], replies[at + 3], replies[at + 4] = n == 1 and group.index or group.companion + n - 1, status, a or 0, b or 0
+      end
+    end
+    line(key)
+    -- A hand-off is not copied to the ledger until its waiter confirms it: a
+    -- locker that keeps no ledger would leave it there.
+    if ledger and key.confirmed then call('HSET', ledger, key.lock, format('%d ', endOf(key)) .. key.value) end
+    key.confirmed = nil
+  end
+
+  for _, group in ipairs(groups) do
+    local at = #replies
+    local ok, failure = pcall(apply, group)
+    if not ok then
+      key, failure = nil, type(failure) == 'table' and failure.err or tostring(failure)
+      for n = 1, #group do -- in place of any answers that they have
+        replies[at + 1], replies[at + 2], replies[at + 3], replies[at + 4] = n == 1 and group.index or group.companion + n - 1, 'failed', failure, 0
+        at = at + 4
+      end
     end
   end
   return fence, linesUntil

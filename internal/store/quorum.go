@@ -57,7 +57,7 @@ func (q *quorum) NewTicket(key string, terms Terms) *Ticket {
 	t := q.env.NewTicket(key, terms)
 	t.members = make([]memberTicket, len(q.members))
 	for i := range t.members {
-		t.members[i].ticket = Ticket{lock: t.lock, id: t.id, exclusive: t.exclusive}
+		t.members[i].ticket = Ticket{lock: t.lock, id: t.id, limit: t.limit}
 	}
 	return t
 }

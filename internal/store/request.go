@@ -52,7 +52,7 @@ func (r *Request) durable() bool {
 	return r.Verb != Release && r.Verb != inspect && r.Verb != revoke
 }
 
-// Status is Redis's answer to a Request. The values are those of line.lua.
+// Status is Redis's answer to a Request.
 type Status uint8
 
 // The answers.
@@ -68,6 +68,9 @@ const (
 	again
 	statusCount
 )
+
+// statusNames are the scripts' words for the answers.
+var statusNames = [statusCount]string{"ok", "busy", "queued", "done", "lost", "failed", "paused", "revoked", "again"}
 
 // A Result is the answer to a Request.
 type Result struct {

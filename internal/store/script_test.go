@@ -31,7 +31,8 @@ func newScripted(t *testing.T) scripted {
 func (s scripted) batch(reqs ...Request) []Result {
 	ops, results := make([]op, len(reqs)), make([]Result, len(reqs))
 	for i := range ops {
-		ops[i].Request, ops[i].Lease = reqs[i], time.Minute
+		reqs[i].Lease = time.Minute
+		ops[i] = newOp(reqs[i])
 	}
 	_, _ = s.session.transmit(s.Context(), wholeServer{}.calls(ops, batchCall{layout: s.layout, lines: true, ledger: s.ledger, grace: time.Minute}), ops, results, 0, 0)
 	for _, result := range results {
@@ -101,7 +102,7 @@ func TestOneReplyHasOnlySoManyResults(t *testing.T) {
 		s.batch(Request{Verb: Mark, Ticket: first, Fence: s.batch(Request{Verb: Acquire, Ticket: first})[0].Number, Data: result})
 		ops, results := make([]op, 12), make([]Result, 12)
 		for i := range ops {
-			ops[i].Request = Request{Verb: verb, Ticket: s.NewTicket("k", Terms{Limit: 1, Queues: true}), Lease: time.Minute}
+			ops[i] = newOp(Request{Verb: verb, Ticket: s.NewTicket("k", Terms{Limit: 1, Queues: true}), Lease: time.Minute})
 		}
 		_, _ = s.session.transmit(t.Context(), wholeServer{}.calls(ops, batchCall{layout: s.layout}), ops, results, 0, 0)
 		if results[0].Data != result || results[11].Err != errAgain {

@@ -56,7 +56,7 @@ type job struct {
 
 // Do implements Topology.
 func (s *sender) Do(ctx context.Context, req Request) Result {
-	jobs := [1]job{{op: op{Request: req}}}
+	jobs := [1]job{{op: newOp(req)}}
 	s.run(ctx, jobs[:])
 	s.cleanUp(&jobs[0])
 	return jobs[0].result
@@ -66,7 +66,7 @@ func (s *sender) Do(ctx context.Context, req Request) Result {
 func (s *sender) DoAll(ctx context.Context, reqs []Request) []Result {
 	jobs, results := make([]job, len(reqs)), make([]Result, len(reqs))
 	for i := range jobs {
-		jobs[i].Request = reqs[i]
+		jobs[i].op = newOp(reqs[i])
 	}
 	s.run(ctx, jobs)
 	for i := range jobs {
@@ -79,36 +79,43 @@ func (s *sender) DoAll(ctx context.Context, reqs []Request) []Result {
 // run makes attempts until each job is over, or the timeout has passed. The
 // first needs no timer, as its batch has one.
 func (s *sender) run(ctx context.Context, jobs []job) {
-	start := spec.Now()
-	deadline, over := start+s.Timeout, s.attempt(ctx, jobs, start)
+	deadline, over := s.attempt(ctx, jobs)
 	for pause := time.Duration(0); !over; pause = min(2*pause+time.Millisecond, 200*time.Millisecond) {
 		if slices.ContainsFunc(jobs, func(j job) bool { return j.result.Err == errStarting }) {
 			deadline = spec.Now() + s.Timeout + pause // that wait is not Redis's slowness
 		}
 		ctx, cancel := context.WithTimeout(ctx, deadline-spec.Now())
-		over = !sleep(ctx, pause/4, nil) || s.attempt(ctx, jobs, spec.Now())
+		if over = !sleep(ctx, pause/4, nil); !over {
+			_, over = s.attempt(ctx, jobs)
+		}
 		cancel()
 	}
 }
 
-// attempt sends each job that is not over once, and says whether all now are.
-func (s *sender) attempt(ctx context.Context, jobs []job, now spec.Instant) (over bool) {
+// attempt sends each job that is not over once. It returns one timeout from when
+// it began, and says whether all are over now.
+func (s *sender) attempt(ctx context.Context, jobs []job) (deadline spec.Instant, over bool) {
 	for i := range jobs {
 		if j := &jobs[i]; !j.over {
 			n, err := s.route(j.op)
 			if j.receipt = (receipt{refusal: err}); err == nil {
-				j.receipt = n.submit(ctx, j.op, len(jobs) == 1, now)
+				j.receipt = n.submit(ctx, &j.op, len(jobs) == 1)
+			}
+			if deadline == 0 && j.receipt.batch != nil {
+				deadline = j.receipt.batch.deadline
 			}
 		}
 	}
-	over = true
+	if over = true; deadline == 0 {
+		deadline = spec.Now() + s.Timeout
+	}
 	for i := range jobs {
 		if j := &jobs[i]; !j.over {
 			s.collect(ctx, j)
 			over = over && j.over
 		}
 	}
-	return over
+	return deadline, over
 }
 
 // collect waits for the job's attempt. If ctx ends first, the job keeps its receipt.
@@ -173,7 +180,7 @@ func (s *sender) Persist(req Request) {
 		giveUp = max(giveUp, spec.Now()+req.Lease)
 	}
 	for pause := 10 * time.Millisecond; spec.Now() < giveUp; pause = min(2*pause, 400*time.Millisecond) {
-		jobs := []job{{op: op{Request: req}}}
+		jobs := []job{{op: newOp(req)}}
 		if s.run(context.Background(), jobs); jobs[0].result.Status != Failed || s.stopping.Load() && req.Verb != Mark {
 			return
 		}

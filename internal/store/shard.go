@@ -124,14 +124,14 @@ func (s *shard) calls(ops []op, template batchCall) (calls []call) {
 			open = nil
 		}
 		o := &ops[i]
-		holder := (runOf(o) == frees || runOf(o) == extends) && o.Fence != 0
+		holder := (o.run == frees || o.run == extends) && o.Fence != 0
 		switch {
-		case o.moving && holder && (runOf(o) == extends || !template.ledger):
+		case o.moving && holder && (o.run == extends || !template.ledger):
 			// While a slot migrates, Redis runs a script only if all its keys are on
 			// one side. An exclusive holder can do with its lock alone, except to
 			// free one that the ledger would bring back.
 			calls = append(calls, &spanCall{shard: s, key: o.Ticket.lock, members: []int{i}, lockOnly: true, asking: o.asking})
-		case spans && !o.retried && (holder || runOf(o) == takes) && !sameSlot(n, n-1) && !sameSlot(n, n+1):
+		case spans && !o.retried && (holder || o.run == takes) && !sameSlot(n, n-1) && !sameSlot(n, n+1):
 			if span == nil {
 				span = &spanCall{shard: s, key: s.cluster.own(homes[0], "clock")}
 				calls = append(calls, span)
@@ -170,7 +170,7 @@ func (c *spanCall) encode(ops []op, buf *buffer) (*script, []any) {
 		if !c.lockOnly {
 			tag = &slotTags()[o.Ticket.slot]
 		}
-		args = append(args, spanVerbs[runOf(o)], &o.Ticket.lock, &o.Ticket.id, millis(o.Lease), tag)
+		args = append(args, spanVerbs[o.run], &o.Ticket.lock, &o.Ticket.id, millis(o.Lease), tag)
 	}
 	return spanScript, args
 }

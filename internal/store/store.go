@@ -33,7 +33,7 @@ type Listener interface {
 	// Notified says that a waiting ticket holds its key under this fence, for
 	// as long as its place was good. With a fence of 0 it says only that
 	// something has changed, for a waiter or a holder.
-	Notified(serial uint64, fence int64)
+	Notified(key string, serial uint64, fence int64)
 	// Disturbed says that messages or data may have been lost.
 	Disturbed()
 }

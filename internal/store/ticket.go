@@ -31,9 +31,10 @@ type Terms struct {
 type Ticket struct {
 	Serial uint64
 
-	lock, id                string
-	exclusive, queues, once bool
-	slot                    uint16
+	lock, id     string
+	limit        int32
+	queues, once bool
+	slot         uint16
 	// unsure is set once an attempt has gone unanswered. A copy of the Acquire
 	// may then still arrive, so the Release bars the id.
 	unsure  atomic.Bool
@@ -93,7 +94,7 @@ func (l *layout) Parking(key, name, route string) (t *Ticket, data string) {
 }
 
 func (l *layout) ticket(key, owner string, serial uint64, terms Terms) *Ticket {
-	t := &Ticket{Serial: serial, exclusive: terms.Limit == 1, queues: terms.Queues, once: terms.Once}
+	t := &Ticket{Serial: serial, limit: int32(terms.Limit), queues: terms.Queues, once: terms.Once}
 
 	// The lock and the id are parts of one string, to allocate once.
 	b := append(append(make([]byte, 0, 256), l.prefix...), key...)
