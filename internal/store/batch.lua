@@ -19,8 +19,9 @@
 --         take and extend, less any at the end that repeat the one before
 --   Reply the clock, or "" if it did not move, when each operation simply
 --         succeeded and the takes have its last fence. Otherwise {that, the
---         takes' fence, a list with the index, status, a and b of each operation
---         that has more to say}. Or, if nothing was done, a number.
+--         takes' fence, a list with the index, status, a and b of each id that
+--         has more to say}. An operation's answer is its companions' too, with
+--         any a counting up, unless theirs follow. Or, if nothing was done, a number.
 
 local NEEDS_LINES, NO_GRACE_KEY, ROLLED_BACK = 1, 2, 3
 local ID = 22 -- where the id starts in an exclusive holder's value

@@ -126,7 +126,8 @@ const fenceDigits, clockDigits = 16, 64
 type batchCall struct {
 	*layout
 	slot                             uint16
-	members                          []int // its operations' indexes in the batch
+	members                          []int   // its operations' indexes in the batch
+	companions                       [][]int // of the first members, if any has some
 	grace                            time.Duration
 	seen                             int64
 	lines, ledger, asking, heartbeat bool
@@ -150,31 +151,41 @@ func compareOps(a, b *op) int {
 // maxGroup is the most ids in a group. Lua's unpack takes only so many values.
 const maxGroup = 128
 
-// arrange puts the members in the order of the call, with the companions last. It
-// returns for each operation before those how many it has.
-func (c *batchCall) arrange(ops []op, counts []int) []int {
+// arrange puts the members in the order of the call, and returns those that are no
+// companions. It sets the others aside under their leaders' places.
+func (c *batchCall) arrange(ops []op) (leaders []int) {
 	slices.SortStableFunc(c.members, func(i, j int) int { return compareOps(&ops[i], &ops[j]) })
-	var companions []int
-	leaders := c.members[:0]
-	for _, i := range c.members {
-		if last := len(leaders) - 1; last >= 0 && counts[last] < maxGroup-1 && asksTheSame(&ops[leaders[last]], &ops[i]) {
-			companions, counts[last] = append(companions, i), counts[last]+1
-		} else {
-			leaders, counts = append(leaders, i), append(counts, 0)
-		}
+	if len(c.members) < 2 || ops[c.members[len(c.members)-2]].run != others {
+		return c.members
 	}
-	c.members = append(leaders, companions...)
-	return counts
+	sorted := slices.Clone(c.members)
+	leaders = c.members[:0]
+	for len(sorted) > 0 {
+		size := 1
+		for size < min(len(sorted), maxGroup) && asksTheSame(&ops[sorted[0]], &ops[sorted[size]]) {
+			size++
+		}
+		leaders, c.companions, sorted = append(leaders, sorted[0]), append(c.companions, sorted[1:size]), sorted[size:]
+	}
+	c.members = append(leaders, slices.Concat(c.companions...)...)
+	return leaders
+}
+
+// companionsOf returns the companions of the nth member.
+func (c *batchCall) companionsOf(n int) []int {
+	if n >= len(c.companions) {
+		return nil
+	}
+	return c.companions[n]
 }
 
 func asksTheSame(a, b *op) bool {
-	return a.run == others && b.run == others && a.Ticket.lock == b.Ticket.lock && a.Verb == b.Verb && a.Data == b.Data &&
+	return a.run == others && b.run == others && a.Ticket.lock == b.Ticket.lock && a.Verb == b.Verb && a.Verb != inspect && a.Data == b.Data &&
 		a.Ticket.limit == b.Ticket.limit && a.Ticket.queues == b.Ticket.queues && parameters(a) == parameters(b)
 }
 
 func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
-	companions := c.arrange(ops, make([]int, 0, 128))
-	leaders := c.members[:len(companions)]
+	leaders := c.arrange(ops)
 	args := append(buf.list(6+5*len(c.members)), nil, c.own(c.slot, "clock"), c.own(c.slot, "grace"))
 	plan, cleared := make([]byte, 0, 128), false
 	for n, i := range c.members {
@@ -216,7 +227,7 @@ func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 			args = append(args, rewritten(o, buf))
 		} else if o.run == others {
 			p := parameters(o)
-			args = append(args, fmt.Sprintf("%s %d %d %d %s", o.Verb, p[0], p[1], companions[n], o.Data))
+			args = append(args, fmt.Sprintf("%s %d %d %d %s", o.Verb, p[0], p[1], len(c.companionsOf(n)), o.Data))
 		}
 	}
 	var last time.Duration
@@ -316,18 +327,24 @@ func (c *batchCall) decode(ops []op, reply any, err error, results []Result) {
 			all(failure(errOddReply))
 			return
 		}
-		i := c.members[n]
-		results[i] = decodeResult(ops[i].Verb, Status(status), entry[2], entry[3])
+		result := decodeResult(ops[c.members[n]].Verb, Status(status), entry[2], entry[3])
+		results[c.members[n]] = result
+		for _, i := range c.companionsOf(int(n)) {
+			if result.Number != 0 {
+				result.Number++
+			}
+			results[i] = result
+		}
 	}
 }
 
 func decodeResult(verb Verb, status Status, a, b any) Result {
 	switch {
-	case status == Failed && strings.Contains(text(a), "non local key"):
+	case status == Failed && strings.Contains(text(b), "non local key"):
 		// In a migrating slot the script stops at a key that it has just emptied.
 		return failure(errMigrating.after(ran))
 	case status == Failed:
-		return failure(classify(scriptError(text(a))))
+		return failure(classify(scriptError(text(b))))
 	case status == again:
 		return failure(errAgain)
 	case status == paused:

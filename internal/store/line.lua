@@ -6,7 +6,7 @@
 -- verb, and its parameters a, b and data; and the names of the lock and, if they are
 -- declared, of its line and its note of a cleared mark.
 --
---   replies     gets the index, status, a and b of each id that has more to say than "ok"
+--   replies     gets the answers, as batch.lua describes them
 --   clock       the clock's name
 --   ledger      the ledger's name, where Redis may evict
 --   grace       there, the grace period in ms
@@ -247,7 +247,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       if room < 0 then return 'again' end
       local mark = call('GET', key.lock)
       room = room - #mark
-      return 'done', 0, mark
+      return 'done', nil, mark
     elseif key.owner == id and key.state == 'held' then
       number = key.fence
     elseif not number then
@@ -385,7 +385,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     writable = writable or (verb ~= 'acquire' or ledger) and call('PERSIST', clock)
     if not (key and key.lock == group.lock) then key = open(group) end
 
-    local found, limit, queues
+    local found, limit, queues, firstStatus, firstA, firstB
     if verb == 'release' then
       found = (count > 1 or key.owner ~= group[1]) and leave(key, group)
     elseif verb == 'acquire' or verb == 'renew' then
@@ -403,9 +403,10 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       else
         status, a, b = other(key, group, id)
       end
-      if status ~= 'ok' or a then
+      if n == 1 or status ~= firstStatus or a ~= (firstA and firstA + n - 1) or b ~= firstB then
         local at = #replies
         replies[at + 1], replies[at + 2], replies[at + 3], replies[at + 4] = n == 1 and group.index or group.companion + n - 1, status, a or 0, b or 0
+        if n == 1 then firstStatus, firstA, firstB = status, a, b end
       end
     end
     line(key)
@@ -416,14 +417,11 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
   end
 
   for _, group in ipairs(groups) do
-    local at = #replies
     local ok, failure = pcall(apply, group)
     if not ok then
-      key, failure = nil, type(failure) == 'table' and failure.err or tostring(failure)
-      for n = 1, #group do -- in place of any answers that they have
-        replies[at + 1], replies[at + 2], replies[at + 3], replies[at + 4] = n == 1 and group.index or group.companion + n - 1, 'failed', failure, 0
-        at = at + 4
-      end
+      local at = #replies
+      replies[at + 1], replies[at + 2], replies[at + 3], replies[at + 4] = group.index, 'failed', 0, type(failure) == 'table' and failure.err or tostring(failure)
+      key = nil
     end
   end
   return fence, linesUntil
