@@ -6,31 +6,34 @@ import (
 	"sync"
 )
 
-// A member is one master of a quorum. Requests to it are sent in groups, as a
+// A member is one master of a quorum. Requests to it are sent in parcels, as a
 // goroutine for each would cost more than the lock does.
 type member struct {
 	*sender
+	index int // among the members, in a quorum and in its tickets
 
 	mu sync.Mutex // also guards its memberTickets
-	// A group's votes come together, so renewals do not share one with the others.
-	renewals, others []memberRequest
+	// The parcels that are still open. A parcel's votes come together, so renewals
+	// do not share one with the others.
+	renewals, others *parcel
 }
 
 // A memberTicket is a ticket's standing with one member.
 type memberTicket struct {
 	ticket  Ticket
-	asking  bool            // its Acquire is on its way
-	behind  []memberRequest // later ones, which must not overtake that
+	behind  []*round // later requests, which must not overtake its Acquire
+	asking  bool     // that is on its way
 	granted bool
+	heard   bool // it has voted on that; the round's mutex guards this one
 }
 
-// A memberRequest is one member's part of a round.
-type memberRequest struct {
-	Request
-	standing *memberTicket
-	member   int
-	votes    chan<- vote // has room for the answer
+// A parcel has a job for each of some rounds.
+type parcel struct {
+	rounds []*round
+	jobs   []job
 }
+
+var spareParcels = sync.Pool{New: func() any { return new(parcel) }}
 
 // isDown says whether the master has stopped answering.
 func (m *member) isDown() bool {
@@ -38,55 +41,60 @@ func (m *member) isDown() bool {
 	return n.isDown()
 }
 
-// ask sends the request's vote when there is one, and does not block.
-func (m *member) ask(q memberRequest) {
+// ask gives the round the member's vote when there is one, and does not block.
+func (m *member) ask(r *round) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.enqueue(q)
+	m.enqueue(r)
 }
 
-func (m *member) enqueue(q memberRequest) {
-	switch q.Ticket = &q.standing.ticket; {
-	case q.standing.asking:
-		q.standing.behind = append(q.standing.behind, q)
+func (m *member) enqueue(r *round) {
+	switch standing := &r.Ticket.members[m.index]; {
+	case standing.asking:
+		standing.behind = append(standing.behind, r)
 	// A mark goes to every member, but is not owed to one that is down.
-	case q.Verb != Acquire && !q.standing.granted && (q.Verb != Mark || m.isDown()):
-		q.votes <- vote{q.member, Result{Status: Lost}}
+	case r.Verb != Acquire && !standing.granted && (r.Verb != Mark || m.isDown()):
+		r.vote(m.index, Result{Status: Lost})
 	default:
-		q.standing.asking = q.Verb == Acquire
-		pending := &m.others
-		if q.Verb == Renew {
-			pending = &m.renewals
+		standing.asking = r.Verb == Acquire
+		open := &m.others
+		if r.Verb == Renew {
+			open = &m.renewals
 		}
-		if *pending = append(*pending, q); len(*pending) == 1 {
-			m.Background(func() { m.send(pending) })
+		if *open == nil {
+			*open = spareParcels.Get().(*parcel)
+			m.Background(func() { m.send(open) })
 		}
+		p, req := *open, r.Request
+		req.Ticket = &standing.ticket
+		p.rounds, p.jobs = append(p.rounds, r), append(p.jobs, job{op: newOp(req)})
 	}
 }
 
-func (m *member) send(pending *[]memberRequest) {
-	runtime.Gosched() // let the callers that are ready to run join this group
+func (m *member) send(open **parcel) {
+	runtime.Gosched() // let the callers that are ready to run join this parcel
 	m.mu.Lock()
-	group := *pending
-	*pending = make([]memberRequest, 0, len(group))
+	p := *open
+	*open = nil
 	m.mu.Unlock()
 
-	reqs := make([]Request, len(group))
-	for i, q := range group {
-		reqs[i] = q.Request
-	}
-	results := m.DoAll(context.Background(), reqs)
+	m.run(context.Background(), p.jobs)
 
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for i, q := range group {
-		q.votes <- vote{q.member, results[i]}
-		if q.Verb == Acquire {
-			q.standing.asking, q.standing.granted = false, results[i].Status == OK
-			for _, next := range q.standing.behind {
+	for i, r := range p.rounds {
+		result := p.jobs[i].result
+		r.vote(m.index, result)
+		if standing := &r.Ticket.members[m.index]; r.Verb == Acquire {
+			standing.asking, standing.granted = false, result.Status == OK
+			for _, next := range standing.behind {
 				m.enqueue(next)
 			}
-			q.standing.behind = nil
+			standing.behind = nil
 		}
 	}
+	clear(p.rounds)
+	clear(p.jobs)
+	p.rounds, p.jobs = p.rounds[:0], p.jobs[:0]
+	spareParcels.Put(p)
 }

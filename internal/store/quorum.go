@@ -4,8 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
-	"time"
+	"slices"
 
 	"github.com/redis/go-redis/v9"
 
@@ -19,7 +18,6 @@ type quorum struct {
 	*env
 	members  []*member
 	majority int
-	served   atomic.Bool // it has granted, so its members are past their first wait
 }
 
 func distinctMasters(clients []redis.UniversalClient) ([]*redis.Client, error) {
@@ -45,8 +43,8 @@ func distinctMasters(clients []redis.UniversalClient) ([]*redis.Client, error) {
 
 func startQuorum(e *env, masters []*redis.Client) *quorum {
 	q := &quorum{env: e, majority: len(masters)/2 + 1}
-	for _, master := range masters {
-		q.members = append(q.members, &member{sender: startSingle(e, master)})
+	for i, master := range masters {
+		q.members = append(q.members, &member{sender: startSingle(e, master), index: i})
 	}
 	return q
 }
@@ -78,7 +76,7 @@ func (q *quorum) Listening(*Ticket) bool { return false }
 
 // Settled implements Topology. What is owed to a minority that is down can wait.
 func (q *quorum) Settled() bool {
-	owed, spare := q.owed.Load(), len(q.members)-q.majority
+	owed, spare := q.owed.Load(), q.spare()
 	for _, member := range q.members {
 		if spare > 0 && member.isDown() {
 			owed, spare = owed-member.retrying.Load(), spare-1
@@ -108,7 +106,17 @@ func (q *quorum) needMajority(errs []error) error {
 
 // DoAll implements Topology.
 func (q *quorum) DoAll(ctx context.Context, reqs []Request) []Result {
-	return each(reqs, func(req Request) Result { return q.Do(ctx, req) })
+	if slices.ContainsFunc(reqs, func(req Request) bool { return req.Verb == Acquire }) {
+		return each(reqs, func(req Request) Result { return q.Do(ctx, req) })
+	}
+	rounds, results := make([]*round, len(reqs)), make([]Result, len(reqs))
+	for i, req := range reqs {
+		rounds[i] = q.start(req)
+	}
+	for i, r := range rounds {
+		results[i] = q.agree(ctx, r)
+	}
+	return results
 }
 
 // Persist implements Topology. Each member goes on trying by itself.
@@ -117,21 +125,14 @@ func (q *quorum) Persist(req Request) { q.start(req) }
 // Do implements Topology.
 func (q *quorum) Do(ctx context.Context, req Request) Result {
 	if req.Verb != Acquire {
-		return q.agree(ctx, req)
+		return q.agree(ctx, q.start(req))
 	}
 	// First a majority grants, each with a fence of its own. Then they adopt the
 	// highest. Any later majority shares a member with this one, and so gives a
 	// higher fence.
-	timeout := q.Timeout
-	if !q.served.Load() {
-		timeout += 2 * resubscribeWait
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	result := q.acquire(ctx, req)
+	result := q.acquire(ctx, q.start(req))
 	if result.Status == OK {
-		q.served.Store(true)
-		result = q.agree(ctx, Request{Verb: adopt, Ticket: req.Ticket, Lease: req.Lease, Fence: result.Number})
+		result = q.agree(ctx, q.start(Request{Verb: adopt, Ticket: req.Ticket, Lease: req.Lease, Fence: result.Number}))
 		if result.Status != OK && result.Status != Failed {
 			result = failure(errAgain)
 		}
@@ -142,126 +143,65 @@ func (q *quorum) Do(ctx context.Context, req Request) Result {
 	return result
 }
 
-func (q *quorum) acquire(ctx context.Context, req Request) Result {
-	r := q.start(req)
-	r.collect(ctx, spec.Never, func() bool { return r.count[OK]+r.count[Busy]+r.count[Done] >= q.majority })
-	if req.Ticket.once {
-		// A mark may be left on one member only, so all that are up must be heard.
-		r.collect(ctx, q.Timeout/2, func() bool { return r.count[Done] >= q.majority || r.heardAllThatAreUp() })
-	}
-	// If the votes are split the last member decides, but a stalled one must not hold up the answer.
-	r.collect(ctx, q.Timeout/20, func() bool { return r.count[OK] >= q.majority || r.count[OK]+r.pending() < q.majority })
-
-	switch {
-	case r.count[Done] >= q.majority, r.count[Done] > 0 && q.isMarked(ctx, req.Ticket):
-		return Result{Status: Done, Data: r.data}
-	case r.count[OK] >= q.majority:
-		return Result{Number: r.fence}
-	case r.count[Busy]+r.count[Done] > 0:
-		return Result{Status: Busy}
-	}
-	return r.failure()
-}
-
-// agree serves any request about a key that the ticket was granted.
-func (q *quorum) agree(ctx context.Context, req Request) Result {
-	r := q.start(req)
-	accepted := func() int {
-		if req.Verb == Mark {
-			return r.count[OK] + r.count[Done] // a member that never granted the key marks it too
-		}
-		return r.count[OK]
-	}
-	gone := func() bool { return len(q.members)-r.pending()-accepted()-r.count[Failed] > len(q.members)-q.majority }
-	r.collect(ctx, spec.Never, func() bool { return accepted() >= q.majority || gone() || r.count[Failed] > len(q.members)-q.majority })
-	switch {
-	case accepted() >= q.majority:
-		return Result{Number: req.Fence, Until: r.until}
-	case r.count[Revoked] > 0:
-		return Result{Status: Revoked}
-	case gone():
-		return Result{Status: Lost}
-	}
-	return r.failure()
-}
-
-// A round is one request to every member, and their votes so far.
-type round struct {
-	*quorum
-	votes chan vote
-	heard []bool
-	count [statusCount]int
-	fence int64        // the highest that was granted
-	until spec.Instant // the earliest end of a lease
-	data  string
-	err   *Error // the failure that is least like an outage
-}
-
-type vote struct {
-	member int
-	Result
-}
-
 // start sends req to the members. It runs to its end whether or not anyone waits.
 func (q *quorum) start(req Request) *round {
-	r := &round{quorum: q, votes: make(chan vote, len(q.members)), heard: make([]bool, len(q.members)), until: spec.Never}
-	for i, member := range q.members {
-		member.ask(memberRequest{req, &req.Ticket.members[i], i, r.votes})
+	r := newRound(req, len(q.members), q.spare()+1)
+	for _, member := range q.members {
+		member.ask(r)
 	}
 	return r
 }
 
-func (r *round) pending() int {
-	pending := len(r.members)
-	for _, n := range r.count {
-		pending -= n
+// spare is how many members the quorum can do without.
+func (q *quorum) spare() int { return len(q.members) - q.majority }
+
+// acquire counts the votes on an Acquire.
+func (q *quorum) acquire(ctx context.Context, r *round) Result {
+	r.await(ctx, spec.Never, func() bool { return r.of(OK)+r.of(Busy)+r.of(Done) >= q.majority })
+	if r.Ticket.once {
+		// A mark may be left on one member only, so all that are up must be heard.
+		r.await(ctx, q.Timeout/2, func() bool { return r.of(Done) >= q.majority || q.hasHeardAllThatAreUp(r) })
 	}
-	return pending
+	// If the votes are split the last member decides, but a stalled one must not hold up the answer.
+	votes := r.await(ctx, q.Timeout/20, func() bool { return r.of(OK) >= q.majority || r.of(OK)+r.pending < q.majority })
+
+	switch {
+	case votes.of(Done) >= q.majority, votes.of(Done) > 0 && q.isMarked(ctx, r.Ticket):
+		return Result{Status: Done, Data: votes.data}
+	case votes.of(OK) >= q.majority:
+		return Result{Number: votes.fence}
+	case votes.of(Busy)+votes.of(Done) > 0:
+		return Result{Status: Busy}
+	}
+	return votes.failure()
 }
 
-func (r *round) heardAllThatAreUp() bool {
-	for i, member := range r.members {
-		if !r.heard[i] && !member.isDown() {
+func (q *quorum) hasHeardAllThatAreUp(r *round) bool {
+	for i, member := range q.members {
+		if !r.Ticket.members[i].heard && !member.isDown() {
 			return false
 		}
 	}
 	return true
 }
 
-// collect counts votes until there are enough, none is pending, the time is up or ctx ends.
-func (r *round) collect(ctx context.Context, patience time.Duration, enough func() bool) {
-	var late <-chan time.Time
-	for r.pending() > 0 && !enough() {
-		if late == nil && patience != spec.Never {
-			late = time.After(patience)
+// agree counts the votes on any request about a key that the ticket was granted.
+func (q *quorum) agree(ctx context.Context, r *round) Result {
+	accepted := func(t *tally) int {
+		if r.Verb == Mark {
+			return t.of(OK) + t.of(Done) // a member that never granted the key marks it too
 		}
-		select {
-		case v := <-r.votes:
-			r.take(v)
-		case <-late:
-			return
-		case <-ctx.Done():
-			return
-		}
+		return t.of(OK)
 	}
-}
-
-func (r *round) take(v vote) {
-	r.heard[v.member] = true
-	r.count[v.Status]++
+	gone := func(t *tally) bool { return len(q.members)-t.pending-accepted(t)-t.of(Failed) > q.spare() }
+	votes := r.await(ctx, spec.Never, func() bool { return accepted(&r.tally) >= q.majority || gone(&r.tally) || r.of(Failed) > q.spare() })
 	switch {
-	case v.Status == OK:
-		r.fence, r.until = max(r.fence, v.Number), min(r.until, v.Until)
-	case v.Data != "":
-		r.data = v.Data
-	case v.Err != nil && (r.err == nil || v.Err.Kind > r.err.Kind):
-		r.err = v.Err
+	case accepted(&votes) >= q.majority:
+		return Result{Number: r.Fence, Until: votes.until}
+	case votes.of(Revoked) > 0:
+		return Result{Status: Revoked}
+	case gone(&votes):
+		return Result{Status: Lost}
 	}
-}
-
-func (r *round) failure() Result {
-	if r.err == nil {
-		return failure(errTimeout)
-	}
-	return failure(errorf(r.err.Kind, "no majority of the quorum agreed: %w", r.err))
+	return votes.failure()
 }

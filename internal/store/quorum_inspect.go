@@ -152,7 +152,7 @@ func (q *quorum) Revoke(ctx context.Context, key string, fence int64) error {
 // List implements Topology. The last member that has a key reports it, since an
 // earlier one may have got it only after its scan.
 func (q *quorum) List(ctx context.Context, prefix string, yield func(State) bool) error {
-	spare, relied := len(q.members)-q.majority, make([]bool, len(q.members))
+	spare, relied := q.spare(), make([]bool, len(q.members))
 	for member, m := range q.members {
 		for keys, err := range m.scan(ctx, prefix) {
 			if err != nil {

@@ -58,7 +58,6 @@ type job struct {
 func (s *sender) Do(ctx context.Context, req Request) Result {
 	jobs := [1]job{{op: newOp(req)}}
 	s.run(ctx, jobs[:])
-	s.cleanUp(&jobs[0])
 	return jobs[0].result
 }
 
@@ -70,15 +69,22 @@ func (s *sender) DoAll(ctx context.Context, reqs []Request) []Result {
 	}
 	s.run(ctx, jobs)
 	for i := range jobs {
-		s.cleanUp(&jobs[i])
 		results[i] = jobs[i].result
 	}
 	return results
 }
 
-// run makes attempts until each job is over, or the timeout has passed. The
-// first needs no timer, as its batch has one.
+// run does the jobs, and cleans up after those that fail.
 func (s *sender) run(ctx context.Context, jobs []job) {
+	s.try(ctx, jobs)
+	for i := range jobs {
+		s.cleanUp(&jobs[i])
+	}
+}
+
+// try makes attempts until each job is over, or the timeout has passed. The
+// first needs no timer, as its batch has one.
+func (s *sender) try(ctx context.Context, jobs []job) {
 	deadline, over := s.attempt(ctx, jobs)
 	for pause := time.Duration(0); !over; pause = min(2*pause+time.Millisecond, 200*time.Millisecond) {
 		if slices.ContainsFunc(jobs, func(j job) bool { return j.result.Err == errStarting }) {
@@ -181,7 +187,7 @@ func (s *sender) Persist(req Request) {
 	}
 	for pause := 10 * time.Millisecond; spec.Now() < giveUp; pause = min(2*pause, 400*time.Millisecond) {
 		jobs := []job{{op: newOp(req)}}
-		if s.run(context.Background(), jobs); jobs[0].result.Status != Failed || s.stopping.Load() && req.Verb != Mark {
+		if s.try(context.Background(), jobs); jobs[0].result.Status != Failed || s.stopping.Load() && req.Verb != Mark {
 			return
 		}
 		time.Sleep(pause/2 + rand.N(pause/2))

@@ -1,0 +1,88 @@
+package store
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/routelock/routelock/internal/spec"
+)
+
+// A round is one request to every member of a quorum, and their votes so far.
+type round struct {
+	Request
+	voted chan struct{}
+
+	mu sync.Mutex
+	tally
+	early int // how many more votes cannot settle anything, and so wake nobody
+}
+
+// A tally is what some votes come to.
+type tally struct {
+	count   [statusCount]int16
+	pending int
+	fence   int64        // the highest that was granted
+	until   spec.Instant // the earliest end of a lease
+	data    string
+	err     *Error // the failure that is least like an outage
+}
+
+// newRound returns a round that takes at least so many votes to settle.
+func newRound(req Request, members, least int) *round {
+	return &round{Request: req, voted: make(chan struct{}, 1), tally: tally{pending: members, until: spec.Never}, early: least - 1}
+}
+
+// vote takes a member's answer.
+func (r *round) vote(member int, v Result) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.count[v.Status]++
+	r.pending--
+	switch {
+	case v.Status == OK:
+		r.fence, r.until = max(r.fence, v.Number), min(r.until, v.Until)
+	case v.Data != "":
+		r.data = v.Data
+	case v.Err != nil && (r.err == nil || v.Err.Kind > r.err.Kind):
+		r.err = v.Err
+	}
+	if r.Verb == Acquire {
+		r.Ticket.members[member].heard = true
+	}
+	if r.early--; r.early < 0 {
+		signal(r.voted)
+	}
+}
+
+// await returns the votes when there are enough, none is pending, the time is up or
+// ctx ends. It calls enough with the mutex held.
+func (r *round) await(ctx context.Context, patience time.Duration, enough func() bool) tally {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var late <-chan time.Time
+	for over := false; !over && r.pending > 0 && !enough(); {
+		if late == nil && patience != spec.Never {
+			late = time.After(patience)
+		}
+		r.mu.Unlock()
+		select {
+		case <-r.voted:
+		case <-late:
+			over = true
+		case <-ctx.Done():
+			over = true
+		}
+		r.mu.Lock()
+	}
+	return r.tally
+}
+
+func (t *tally) of(status Status) int { return int(t.count[status]) }
+
+func (t *tally) failure() Result {
+	if t.err == nil {
+		return failure(errTimeout)
+	}
+	return failure(errorf(t.err.Kind, "no majority of the quorum agreed: %w", t.err))
+}
