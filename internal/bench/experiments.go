@@ -95,6 +95,13 @@ func handOffsWithNoHold(s *scope, lib library, at site, length time.Duration) sa
 	})
 }
 
+// handOffEntrants sets a library's hand-offs against a lone caller's lock and unlock.
+func handOffEntrants(at site, lib library) []entrant {
+	alone, peer := at, redislockPeer
+	alone.callers, peer.name = 1, "redislock, 1 caller"
+	return slices.Concat(enter(handOffsWithNoHold, at, lib), enter(uncontended, alone, peer))
+}
+
 // hotKey has callers on four lockers queue for one key, and hold it for 1 ms.
 // Its p99 is that of the wait.
 func hotKey(s *scope, lib library, at site, length time.Duration) sample {
@@ -199,11 +206,7 @@ func paths() []experiment {
 	}
 	return []experiment{
 		plain("48 readers on one key", readers),
-		versus("hand-offs, 48 waiters on 3 lockers", func(at site) []entrant {
-			alone, peer := at, redislockPeer
-			alone.callers, peer.name = 1, "redislock, 1 caller"
-			return slices.Concat(enter(handOffsWithNoHold, at, ours), enter(uncontended, alone, peer))
-		}),
+		versus("hand-offs, 48 waiters on 3 lockers", func(at site) []entrant { return handOffEntrants(at, ours) }),
 		plain("48 callers, Go", onEngine(withJob)),
 		plain("48 callers, Park and Resume", onEngine(parkAndResume)),
 		plain("48 callers, Lead", onEngine(leadOnce)),

@@ -80,7 +80,7 @@ func (p plan) execute(out io.Writer) (bars []bar) {
 	for _, group := range []struct {
 		name        string
 		experiments []experiment
-	}{{"peers", headlines()}, {"path", paths()}, {"link", links()}, {"topology", topologies()}, {"scale", limits()}, {"cost", costs()}, {"wide", wide()}} {
+	}{{"peers", headlines()}, {"path", paths()}, {"link", links()}, {"topology", topologies()}, {"scale", limits()}, {"cost", costs()}, {"wide", wide()}, {"minimal", minimalPrograms()}} {
 		report := table{out: out, title: group.name}
 		for _, e := range group.experiments {
 			if p.match.MatchString(group.name + "/" + e.name) {

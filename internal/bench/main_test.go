@@ -21,9 +21,9 @@ func TestMain(m *testing.M) {
 func TestShortRunFillsItsRows(t *testing.T) {
 	redistest.Real(t) // skips without a server
 	var out strings.Builder
-	match := regexp.MustCompile(`16 callers, \+1ms|hot key$|refusals|path/(48|hand)|Idempotent.* 1 KB|gin over|cost/Open|wide/(2 keys|re-entered|ctx|multipart, 1 KB)`)
+	match := regexp.MustCompile(`16 callers, \+1ms|hot key$|refusals|path/(48|hand)|Idempotent.* 1 KB|gin over|minimal/(1|hand)|cost/Open|wide/(2 keys|re-entered|ctx|multipart, 1 KB)`)
 	bars := plan{match: match, rounds: 1, length: 50 * time.Millisecond}.execute(&out)
-	if rows := strings.Count(out.String(), "\n| "); rows != 32 || len(bars) != 7 {
+	if rows := strings.Count(out.String(), "\n| "); rows != 37 || len(bars) != 7 {
 		t.Fatalf("%d rows and %d bars in\n%s", rows, len(bars), out.String())
 	}
 	if err := xml.NewDecoder(bytes.NewReader(drawChart(bars))).Decode(new(struct{})); err != nil {

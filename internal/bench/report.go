@@ -57,7 +57,11 @@ func (t *table) add(e experiment, results []result) {
 		t.addMatrixRow(e, results)
 		return
 	}
-	t.header("Work", "Measure", "routelock", "Against", "Ratio")
+	subject := ours.name
+	if results[0].name == minimalName {
+		subject = minimalName
+	}
+	t.header("Work", "Measure", subject, "Against", "Ratio")
 	for _, l := range e.lines {
 		own, ratio := results[0].median(l.metric), math.Inf(1)
 		var others []string
