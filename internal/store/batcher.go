@@ -28,6 +28,8 @@ const (
 	// died. Then one of the spareLanes is used; the last two are for renewals.
 	stall      = 10 * time.Millisecond
 	spareLanes = 16
+	// fewCallers is the most that gain by each carrying a batch of their own.
+	fewCallers = 4
 	// shortLink is the longest round trip at which a caller carries its own batch,
 	// and interruptAfter how long it may overstay its context then.
 	shortLink, interruptAfter = time.Millisecond, 20 * time.Millisecond
@@ -61,7 +63,6 @@ type batcher struct {
 	queued    int      // the operations in the backlog
 	load      int      // the weight that is flying
 	gathering bool     // a lane is about to take a batch
-	lastSize  int      // if the last batch had company, more is probably coming
 	watching  bool     // watch is due to run
 
 	// now is the time as last read: for each batch, and by watch. That is exact
@@ -82,7 +83,7 @@ func newBatcher(timeout time.Duration, stopped <-chan struct{}, s server) *batch
 	return &batcher{timeout: timeout, server: s, wake: make(chan struct{}), stopped: stopped}
 }
 
-// submit puts op in a batch, or sheds it. If the batcher is idle, a caller that has
+// submit puts op in a batch, or sheds it. While callers are few, one that has
 // only this op carries the batch itself: on a short link, waking a lane and being
 // woken by it would take half as long as the round trip.
 func (b *batcher) submit(ctx context.Context, op *op, only bool) receipt {
@@ -93,7 +94,7 @@ func (b *batcher) submit(ctx context.Context, op *op, only bool) receipt {
 			return receipt{refusal: err}
 		}
 	}
-	carry := only && b.lastSize <= 1 && !b.gathering && b.underWay == 0 &&
+	carry := only && b.demand() <= fewCallers && !b.gathering && len(b.renewals)+len(b.backlog) == 0 &&
 		b.outage == nil && b.roundTrip > 0 && b.roundTrip < shortLink && b.server.isReady(ctx.Done() != nil)
 	r := b.join(op, only)
 	if op.Verb == Acquire && b.outage != nil {
@@ -286,7 +287,7 @@ func (b *batcher) lane() {
 	for {
 		for more := true; more; more = b.carry(b.launch()) {
 			b.mu.Lock()
-			if queue := b.next(); queue != nil && !b.isGood((*queue)[0]) && (b.lastSize > 1 || len(b.flying) > 0) {
+			if queue := b.next(); queue != nil && !b.isGood((*queue)[0]) && b.demand() > 1 {
 				b.mu.Unlock()
 				runtime.Gosched() // let the callers that are ready to run join this batch
 				b.mu.Lock()
@@ -315,7 +316,7 @@ func (b *batcher) launch() *batch {
 	}
 	batch := b.pop(queue)
 	batch.sent, b.flying = b.now, append(b.flying, batch)
-	b.underWay, b.load, b.lastSize = b.underWay+batch.size, b.load+batch.weight, batch.size
+	b.underWay, b.load = b.underWay+batch.size, b.load+batch.weight
 	b.dispatch()
 	return batch
 }
