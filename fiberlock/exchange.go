@@ -1,6 +1,7 @@
 package fiberlock
 
 import (
+	"bytes"
 	"io"
 	"iter"
 	"mime/multipart"
@@ -48,7 +49,8 @@ func (x *exchange) header() http.Header {
 	return x.headers[x.headersUsed-1]
 }
 
-func newExchange(c fiber.Ctx) *exchange {
+// newExchange translates the request, with only the named headers.
+func newExchange(c fiber.Ctx, headers []string) *exchange {
 	x, request := exchanges.Get().(*exchange), c.Request()
 	r := http.Request{
 		Method: c.Method(),
@@ -57,7 +59,10 @@ func newExchange(c fiber.Ctx) *exchange {
 		Header: x.header(),
 	}
 	for name, value := range request.Header.All() {
-		r.Header.Add(string(name), string(value))
+		isName := func(wanted string) bool { return len(wanted) == len(name) && bytes.EqualFold([]byte(wanted), name) }
+		if i := slices.IndexFunc(headers, isName); i >= 0 {
+			r.Header[headers[i]] = append(r.Header[headers[i]], string(value))
+		}
 	}
 	// Without a stream the header may be out of date: the body was chunked, or
 	// has been replaced. But a multipart body has been parsed, and asking for

@@ -78,7 +78,7 @@ func middleware(cfg Config, rules *guard.Idempotency) fiber.Handler {
 		if cfg.Skipper != nil && cfg.Skipper(c) {
 			return c.Next()
 		}
-		x := newExchange(c)
+		x := newExchange(c, g.Headers())
 		defer x.recycle()
 		if err := g.Serve(c, x, &x.w); err != nil {
 			if c.Request().IsBodyStream() {

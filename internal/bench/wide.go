@@ -20,6 +20,10 @@ import (
 // wideCallers is a size that nothing was tuned to.
 const wideCallers = 40
 
+// usualHeaders are what a browser and a proxy add to each request.
+var usualHeaders = strings.Fields(`Accept Accept-Encoding Accept-Language Origin Referer User-Agent Sec-Ch-Ua Sec-Ch-Ua-Mobile
+	Sec-Ch-Ua-Platform Sec-Fetch-Dest Sec-Fetch-Mode Sec-Fetch-Site Traceparent X-Forwarded-For X-Forwarded-Proto`)
+
 // A shape is one way to use a lock. The zero value is an exclusive lock on the
 // path's id, on one server.
 type shape struct {
@@ -176,6 +180,9 @@ func (sh shape) httpCaller(handler http.Handler) func() {
 	reader := bytes.NewReader(body)
 	r := httptest.NewRequest(http.MethodPost, "/orders/"+id+"/pay?id="+id, reader)
 	r.Header = http.Header{"Content-Type": {contentType}, "X-Id": {id}, "Cookie": {"id=" + id}}
+	for _, name := range usualHeaders {
+		r.Header.Set(name, strings.Repeat("x", 30))
+	}
 	if app, ok := handler.(fiberApp); ok {
 		return app.caller(r, body, sh.freshPath)
 	}

@@ -78,7 +78,7 @@ type Prefixed interface {
 
 // Parser is an Exchange whose framework does not parse requests with net/http.
 // The key must come from the parsers that the handler will use. Its Request has
-// no Body, and its Param has been decoded exactly once.
+// no Body and needs only the Guard's Headers, and its Param has been decoded exactly once.
 type Parser interface {
 	// Target is the path and the query, as they were sent.
 	Target() string
@@ -112,6 +112,7 @@ type Guard[C any] struct {
 	opts      spec.Options
 	templates []template // Key, unless there is a KeyFunc, then each AlsoLock
 	paths     jsonPaths  // of all the templates
+	headers   []string   // the request headers that it reads
 
 	mu     sync.RWMutex
 	routes map[routeID][]core.Option
@@ -138,6 +139,7 @@ func (g *Guard[C]) compile() error {
 	case cfg.MaxBodyBytes < 0 || cfg.MaxUploadBytes < 0:
 		return errors.New("MaxBodyBytes and MaxUploadBytes may not be negative: use 0 for the default")
 	}
+	g.headers = []string{"Content-Type", "Content-Encoding", "Accept-Encoding"}
 	cfg.MaxBodyBytes = cmp.Or(cfg.MaxBodyBytes, DefaultMaxBodyBytes)
 	cfg.MaxUploadBytes = cmp.Or(cfg.MaxUploadBytes, DefaultMaxUploadBytes)
 	if cfg.Idempotency != nil {
@@ -145,6 +147,7 @@ func (g *Guard[C]) compile() error {
 			return err
 		}
 		cfg.Options = append(slices.Clip(cfg.Options), replaying)
+		g.headers = append(g.headers, cfg.Idempotency.Header)
 	}
 	if err := cfg.Locker.Validate(cfg.Options...); err != nil {
 		return fmt.Errorf("options of %q: %w", cmp.Or(cfg.Key, "KeyFunc"), err)
@@ -172,7 +175,9 @@ func (g *Guard[C]) compile() error {
 			if f.Many() && g.opts.Keep > 0 {
 				return fmt.Errorf("template %q: %w", source, spec.ErrSeveralKeys)
 			}
-			reads[f.Source] = true
+			if reads[f.Source] = true; f.Source == key.Header {
+				g.headers = append(g.headers, f.header)
+			}
 			if f.Source == key.Ctx && cfg.NoStore && cfg.Values[f.Name] == nil {
 				return fmt.Errorf("template %q: nothing feeds <%s>: add %q to Config.Values", source, f, f.Name)
 			}
@@ -183,6 +188,9 @@ func (g *Guard[C]) compile() error {
 	}
 	return nil
 }
+
+// Headers returns the canonical names of the request headers that the Guard reads.
+func (g *Guard[C]) Headers() []string { return g.headers }
 
 // Serve runs x's handler under the lock. An error is a refusal that the
 // adapter has yet to answer: nothing has been written.

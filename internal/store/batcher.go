@@ -29,7 +29,7 @@ const (
 	stall      = 10 * time.Millisecond
 	spareLanes = 16
 	// fewCallers is the most that gain by each carrying a batch of their own.
-	fewCallers = 4
+	fewCallers = 3
 	// shortLink is the longest round trip at which a caller carries its own batch,
 	// and interruptAfter how long it may overstay its context then.
 	shortLink, interruptAfter = time.Millisecond, 20 * time.Millisecond
