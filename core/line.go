@@ -1,0 +1,147 @@
+package core
+
+import (
+	"container/list"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"github.com/routelock/routelock/internal/spec"
+	"github.com/routelock/routelock/internal/store"
+)
+
+// This file is the order of this process's waiters for a key, and when each asks Redis.
+
+// A line is this process's waiters for one key: those with a place, in Redis's
+// order, and then the others.
+type line struct{ list.List }
+
+// keepsOrder says whether the key is held and only this line orders its waiters,
+// so that a newcomer must not ask Redis past them.
+func (q *line) keepsOrder() bool {
+	if q == nil {
+		return false
+	}
+	return !waiterAt(q.Back()).isPlaced() && errors.Is(waiterAt(q.Front()).err, ErrBusy)
+}
+
+func waiterAt(e *list.Element) *waiter {
+	if e == nil {
+		return nil
+	}
+	return e.Value.(*waiter)
+}
+
+// enqueue puts the waiter where its place says in the Locker's line, if there is room.
+func (l *Locker) enqueue(w *waiter, room int) bool {
+	q := l.lines[w.key]
+	if w.element == nil {
+		if q == nil {
+			q = new(line)
+			l.lines[w.key] = q
+		} else if q.Len() >= room {
+			return false
+		}
+		w.element = q.PushBack(w)
+	}
+	ahead := func(a, b *waiter) bool {
+		return a != nil && b != nil && a.isPlaced() && (!b.isPlaced() || a.place.number < b.place.number)
+	}
+	first := q.Front()
+	for ahead(w, waiterAt(w.element.Prev())) {
+		q.MoveBefore(w.element, w.element.Prev())
+	}
+	for ahead(waiterAt(w.element.Next()), w) {
+		q.MoveAfter(w.element, w.element.Next())
+	}
+	if next := waiterAt(w.element.Next()); next != nil && !next.isPlaced() && w.isPlaced() {
+		next.hurry(spec.Now()) // it may ask for a place now
+	}
+	if now := waiterAt(q.Front()); q.Front() != first && now != w {
+		now.hurry(spec.Now() + l.pollInterval(now))
+	}
+	return true
+}
+
+// dequeue takes the waiter out of the Locker's tables, and returns its ticket if
+// Redis may still have that.
+func (l *Locker) dequeue(w *waiter, held *lease) (ticket *store.Ticket) {
+	heard := w.place.offer > 0
+	if w.isPlaced() {
+		ticket = w.place.ticket
+	}
+	l.forgetPlace(w)
+	if w.element == nil {
+		return ticket
+	}
+	w.timer.Stop()
+	q, next, wasFirst := l.lines[w.key], waiterAt(w.element.Next()), w.element.Prev() == nil
+	if q.Remove(w.element); q.Len() == 0 {
+		delete(l.lines, w.key)
+	}
+	switch {
+	case next == nil:
+	case !heard && (held != nil && held.limit != 1 || errors.Is(w.err, ErrDone)):
+		next.hurry(spec.Now()) // what let this waiter out may have let out the next, unheard as well
+	case wasFirst || !next.isPlaced() && next.mayAsk():
+		next.hurry(spec.Now() + l.pollInterval(next))
+	}
+	return ticket
+}
+
+// Redis hands a key to its next waiter and says so in a message. Messages get
+// lost, and a foreign or crashed holder sends none, so this process's first
+// waiter on each key also polls.
+const (
+	pollListening = 250 * time.Millisecond
+	pollDeaf      = 20 * time.Millisecond // with no subscription, or no place in Redis
+	pollFailing   = 100 * time.Millisecond
+	// pollSpacing slows the polls when very many keys are awaited.
+	pollSpacing = 200 * time.Microsecond
+)
+
+// mayAsk says whether a waiter with no place is the first such.
+func (w *waiter) mayAsk() bool {
+	before := waiterAt(w.element.Prev())
+	return before == nil || before.isPlaced()
+}
+
+// nextPoll returns when a waiter next asks: to renew its place half way, and if it is first
+// also to poll, at the latest when the holder expires.
+func (l *Locker) nextPoll(w *waiter, validity time.Duration, last store.Result) spec.Instant {
+	now, due := spec.Now(), spec.Never
+	if w.isPlaced() {
+		due = max(w.place.until-validity/2, now+min(validity/10, time.Second))
+	}
+	if w.element.Prev() == nil || !w.isPlaced() && w.mayAsk() || last.Status == store.Failed && w.isPlaced() {
+		every := l.pollInterval(w)
+		if last.HolderLeft > 0 {
+			every = min(every, last.HolderLeft+time.Millisecond)
+		}
+		due = min(due, now+every)
+	}
+	return due
+}
+
+func (l *Locker) pollInterval(w *waiter) time.Duration {
+	every := max(pollDeaf, time.Duration(len(l.lines))*pollSpacing)
+	switch {
+	case !errors.Is(w.err, ErrBusy) && w.element.Prev() != nil && w.isPlaced():
+		return max(every, time.Second)
+	case !errors.Is(w.err, ErrBusy):
+		return max(every, pollFailing)
+	case !w.isPlaced():
+		return rand.N(every) // so that the processes on a quorum do not collide again
+	case l.store.Listening(w.place.ticket):
+		return max(every, pollListening)
+	}
+	return every
+}
+
+// hurry brings the waiter's next poll forward.
+func (w *waiter) hurry(due spec.Instant) {
+	if w != nil && due < w.due {
+		w.due = due
+		w.timer.Reset(due - spec.Now())
+	}
+}
