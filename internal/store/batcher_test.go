@@ -2,6 +2,8 @@ package store
 
 import (
 	"context"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -56,6 +58,87 @@ func TestRenewalPassesABacklogThatIsShed(t *testing.T) {
 			if size := <-largest; size > maxBatch {
 				t.Fatalf("a batch of %d", size)
 			}
+		}
+	})
+}
+
+func TestBatchThatNeverLeftHadNoEffect(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
+			<-t.Context().Done()
+			return make([]Result, len(ops))
+		}))
+		var last receipt
+		for range 3 * spareLanes {
+			last = b.submit(t.Context(), testOp(Release), false)
+			time.Sleep(2 * stall)
+		}
+		if result, _ := last.wait(nil); result.Err != errTimeout {
+			t.Fatalf("%+v", result)
+		}
+	})
+}
+
+// interruptible is a server that answers after a delay, or fails when it is interrupted.
+type interruptible struct {
+	delay time.Duration
+	cut   chan struct{}
+}
+
+func (s interruptible) isReady(bool) bool { return true }
+func (s interruptible) interrupt()        { close(s.cut) }
+
+func (s interruptible) exchange(context.Context, []op) []Result {
+	select {
+	case <-time.After(s.delay):
+		return []Result{{}}
+	case <-s.cut:
+		return []Result{failure(errChanged)}
+	}
+}
+
+func TestCarrierIsSetFreeOnlyIfItsContextEndsAndRedisStaysSilent(t *testing.T) {
+	const ms = time.Millisecond
+	for _, c := range []struct {
+		patience, delay time.Duration
+		interrupted     bool
+	}{{100 * ms, 900 * ms, true}, {100 * ms, 100*ms + interruptAfter - ms, false}, {time.Hour, 900 * ms, false}} {
+		synctest.Test(t, func(t *testing.T) {
+			b := newBatcher(time.Second, t.Context().Done(), interruptible{c.delay, make(chan struct{})})
+			b.report(shortLink/2, nil)
+			ctx, cancel := context.WithTimeout(t.Context(), c.patience)
+			defer cancel()
+			start := time.Now()
+			result, _ := b.submit(ctx, testOp(Acquire), true).wait(nil)
+			if took := time.Since(start); (result.Err != nil) != c.interrupted || took > c.patience+interruptAfter+stall {
+				t.Errorf("%+v: %+v after %v", c, result, took)
+			}
+		})
+	}
+}
+
+func TestManyCallersShareBatchesAndKeepSeveralInFlight(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const callers, rounds = 60, 100
+		var batches, flying, together atomic.Int64
+		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
+			if batches.Add(1); flying.Add(1) > 1 {
+				together.Add(1)
+			}
+			time.Sleep(laneSpacing)
+			flying.Add(-1)
+			return make([]Result, len(ops))
+		}))
+		var wg sync.WaitGroup
+		for range callers {
+			wg.Go(func() {
+				for range rounds {
+					b.submit(t.Context(), testOp(Acquire), true).wait(nil)
+				}
+			})
+		}
+		if wg.Wait(); batches.Load() > callers*rounds/minGood || together.Load() < batches.Load()/4 {
+			t.Fatalf("%d batches, of which %d had company", batches.Load(), together.Load())
 		}
 	})
 }

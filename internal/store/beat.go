@@ -40,8 +40,8 @@ func (h *heartbeat) beat() (*view, error) {
 		if !isRedirection(err) {
 			return v, err
 		}
-		if !h.cluster {
-			return nil, errorf(Refusal, "the server is a node of a cluster: use redis.NewClusterClient: %w", err)
+		if err := h.checkRedirection(err); err != nil {
+			return nil, err
 		}
 	}
 	// The record is out of reach while slots move. Holders may go on meanwhile.
@@ -139,14 +139,11 @@ func (h *heartbeat) callRecord(ctx context.Context, home uint16, change ...any) 
 	return r, nil
 }
 
-// stateOf completes a reading. When a cluster's slots move, the home slot may
-// have no record of this master, or an old one; the last one read then stands in.
+// stateOf completes a reading.
 func (h *heartbeat) stateOf(found reading, info info) masterState {
 	s := found.masterState
 	s.info = info
-	if h.cluster && s.hasGraceKey && h.known.describes(info) && (!s.record.describes(info) || s.record.Beat < h.known.Beat) {
-		s.record = h.known
-	}
+	s.record = h.recall(s, h.known)
 	return s
 }
 
@@ -272,7 +269,7 @@ func keepsLedger(i info) bool { return i.policy != "" || i.denied }
 func (h *heartbeat) viewOf(s masterState, acks int, start spec.Instant) *view {
 	v := &view{session: h.session, expires: start + viewLife*time.Millisecond, limit: spec.Never, blind: s.blind(), evicts: keepsLedger(s.info)}
 	v.replicas = h.known.awaited(s.now, acks, h.Redis)
-	replaceable := h.session.sentinel || h.cluster && h.known.Replicas > 0
+	replaceable := h.session.sentinel || h.elects() && h.known.Replicas > 0
 	if leaseLimit, limited := h.known.leaseLimit(s.now, v.replicas, h.Grace); limited && replaceable {
 		v.limit = start + leaseLimit
 	}

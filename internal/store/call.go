@@ -132,6 +132,8 @@ type batchCall struct {
 	seen                             int64
 	lines, ledger, asking, heartbeat bool
 
+	slotClock bool // its clock is one slot's, and so says nothing of the server
+
 	// From the reply:
 	clock   string
 	refusal int64

@@ -109,7 +109,7 @@ func (h *heartbeat) publish(v *view) {
 
 	problem := ""
 	for _, err := range []*Error{v.err, v.refusal} {
-		if err != nil && (err.Kind == Refusal || !h.cluster && errors.Is(err.cause, errReplica.cause)) {
+		if err != nil && (err.Kind == Refusal || !h.elects() && errors.Is(err.cause, errReplica.cause)) {
 			problem = err.Error()
 		}
 	}

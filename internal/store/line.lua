@@ -192,7 +192,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       key.holders, key.limit = before - left, nil
     end
     line(key, 'ZREM', unpack(members(ids, left < count and letters .. 'p' or letters)))
-    admit(key, left > 0 and left == before)
+    if left > 0 and left == before then admit(key, true) end
     return statuses
   end
 
@@ -386,8 +386,9 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     if not (key and key.lock == group.lock) then key = open(group) end
 
     local found, limit, queues, firstStatus, firstA, firstB
-    if verb == 'release' then
-      found = (count > 1 or key.owner ~= group[1]) and leave(key, group)
+    if verb == 'release' and (count > 1 or key.owner ~= group[1]) then
+      found = leave(key, group)
+      admit(key)
     elseif verb == 'acquire' or verb == 'renew' then
       admit(key)
       found, limit, queues = scores(key, group, verb == 'renew' and 'epfr' or 'e'), match(group[1], '^%S+ (%d+) (%d)')

@@ -12,39 +12,6 @@ import (
 	"github.com/routelock/routelock/internal/spec"
 )
 
-// A keyspace is the keys that a master has: all of them, or a cluster's slots.
-type keyspace interface {
-	// calls divides a batch. Each call of batch.lua is a copy of the template.
-	calls(ops []op, template batchCall) []call
-	// owns says whether the lock is on this master.
-	owns(lock string) bool
-	// homes lists the slots that may have the master's record, the best first.
-	homes() []uint16
-	// check returns why this server cannot have such a keyspace, or nil.
-	check(ctx context.Context, s *session) error
-	// isNamed says whether most of a cluster's masters take this one for the slot's.
-	isNamed(ctx context.Context, s *session, slot uint16) bool
-	// spread sets the grace keys of all but the home slot: each, or those that are missing.
-	spread(ctx context.Context, s *session, home uint16, value int64, overwrite bool) error
-}
-
-// wholeServer is the keyspace of a master that is not part of a cluster.
-type wholeServer struct{}
-
-func (wholeServer) calls(ops []op, c batchCall) []call {
-	c.members = make([]int, len(ops))
-	for i := range ops {
-		c.members[i] = i
-	}
-	return []call{&c}
-}
-
-func (wholeServer) owns(string) bool                                            { return true }
-func (wholeServer) homes() []uint16                                             { return []uint16{0} }
-func (wholeServer) check(context.Context, *session) error                       { return nil }
-func (wholeServer) isNamed(context.Context, *session, uint16) bool              { return false }
-func (wholeServer) spread(context.Context, *session, uint16, int64, bool) error { return nil }
-
 // A node is one Redis master.
 type node struct {
 	*env
@@ -162,10 +129,7 @@ func (n *node) exchange(ctx context.Context, ops []op) []Result {
 	if err != nil {
 		return slices.Repeat([]Result{failure(err)}, len(ops))
 	}
-	template := batchCall{layout: n.layout, lines: true, ledger: v.evicts, grace: n.Grace}
-	if !n.cluster { // there each slot has a clock of its own
-		template.seen, template.lines = n.seen.Load(), n.hasLines.Load()
-	}
+	template := batchCall{layout: n.layout, seen: n.seen.Load(), lines: n.hasLines.Load(), ledger: v.evicts, grace: n.Grace}
 	replicas := 0
 	if v.replicas > 0 && slices.ContainsFunc(ops, func(o op) bool { return o.durable() }) {
 		replicas = v.replicas
@@ -202,7 +166,7 @@ func (n *node) learn(c *batchCall, v *view, acknowledged bool) {
 	case c.refusal == rolledBack:
 		n.rolledBack.Store(true)
 		v.doubted.Store(true)
-	case c.clock != "" && !n.cluster:
+	case c.clock != "" && !c.slotClock:
 		n.hasLines.Store(len(c.clock) > clockDigits)
 		if acknowledged {
 			n.see(fenceAt(c.clock, 0))

@@ -28,13 +28,20 @@ func newScripted(t *testing.T) scripted {
 	return scripted{T: t, layout: l, server: server, session: &session{client: client}}
 }
 
+func (s scripted) send(ops []op) []Result {
+	results := make([]Result, len(ops))
+	_, _ = s.session.transmit(s.Context(), wholeServer{}.calls(ops, batchCall{layout: s.layout, lines: true, ledger: s.ledger, grace: time.Minute}), ops, results, 0, 0)
+	return results
+}
+
+// batch sends the requests, with leases of a minute. None may fail.
 func (s scripted) batch(reqs ...Request) []Result {
-	ops, results := make([]op, len(reqs)), make([]Result, len(reqs))
+	ops := make([]op, len(reqs))
 	for i := range ops {
 		reqs[i].Lease = time.Minute
 		ops[i] = newOp(reqs[i])
 	}
-	_, _ = s.session.transmit(s.Context(), wholeServer{}.calls(ops, batchCall{layout: s.layout, lines: true, ledger: s.ledger, grace: time.Minute}), ops, results, 0, 0)
+	results := s.send(ops)
 	for _, result := range results {
 		if result.Err != nil {
 			s.Fatal(result.Err)

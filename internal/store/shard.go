@@ -45,6 +45,18 @@ func (s *shard) check(ctx context.Context, session *session) error {
 	return err
 }
 
+func (s *shard) checkRedirection(error) error { return nil }
+func (s *shard) elects() bool                 { return true }
+
+// recall lets the known record stand in while slots move, as the home slot may then
+// have no record of this master, or an old one.
+func (s *shard) recall(found masterState, known record) record {
+	if found.hasGraceKey && known.describes(found.info) && (!found.record.describes(found.info) || found.record.Beat < known.Beat) {
+		return known
+	}
+	return found.record
+}
+
 // isNamed asks each master whose the slot is. A master that is cut off does stop by
 // itself, but up to half the node timeout after its replica has taken over.
 func (s *shard) isNamed(ctx context.Context, own *session, slot uint16) bool {
@@ -106,6 +118,7 @@ func (s *shard) spread(ctx context.Context, session *session, home uint16, value
 // calls gives each slot a call of batch.lua. A call costs Redis much more than an
 // uncontended lock does, so such locks that have a slot to themselves share a span.
 func (s *shard) calls(ops []op, template batchCall) (calls []call) {
+	template.slotClock, template.seen, template.lines = true, 0, true
 	order := make([]int, len(ops))
 	for i := range order {
 		order[i] = i

@@ -5,13 +5,13 @@
 //
 //	quorum.go   on a quorum: asks every master, and counts the votes
 //	sender.go   chooses the master, waits, retries and undoes
-//	batcher.go  gathers the requests that are ready at the same moment
+//	batcher.go  gathers the requests that are ready at the same moment into a batch
 //	node.go     makes one round trip, and decides whether the replies count
 //	call.go     encodes a call of batch.lua, and decodes its reply
 //
 // Beside that, each node has a heartbeat (heartbeat.go, beat.go) that applies the
 // rule for lost locks (record.go), and a subscription (inbox.go). What is particular to a
-// cluster is in cluster.go and shard.go.
+// cluster is in cluster.go and shard.go, behind the router and keyspace interfaces.
 package store
 
 import (

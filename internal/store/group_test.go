@@ -1,0 +1,132 @@
+package store
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+// These tests are of requests that ask the same of one key, and so travel as a group.
+
+func (s scripted) tickets(n int, terms Terms) (tickets []*Ticket) {
+	for range n {
+		tickets = append(tickets, s.NewTicket("k", terms))
+	}
+	return tickets
+}
+
+// all sends the verb for each ticket in one batch.
+func (s scripted) all(verb Verb, tickets ...*Ticket) []Result {
+	reqs := make([]Request, len(tickets))
+	for i, ticket := range tickets {
+		reqs[i] = Request{Verb: verb, Ticket: ticket}
+	}
+	return s.batch(reqs...)
+}
+
+func (s scripted) expect(results []Result, want string) {
+	s.Helper()
+	var got []string
+	for _, result := range results {
+		got = append(got, statusNames[result.Status])
+	}
+	if strings.Join(got, " ") != want {
+		s.Fatalf("got %s, want %s", got, want)
+	}
+}
+
+func TestEachReaderOfAGroupIsToldTheFenceThatRedisHas(t *testing.T) {
+	s := newScripted(t)
+	readers := s.tickets(2*maxGroup, Terms{Limit: Readers})
+	s.all(Acquire, readers[3]) // so that its second Acquire breaks the run of fences
+	fences := map[int64]bool{}
+	for i, result := range s.all(Acquire, readers...) {
+		if stored, _ := s.server.ZScore("lock:%rl:line:k", "f"+readers[i].id); result.Status != OK || int64(stored) != result.Number || fences[result.Number] {
+			t.Fatalf("reader %d: %+v, and Redis has %.0f", i, result, stored)
+		}
+		fences[result.Number] = true
+	}
+	if s.all(Release, readers[1:]...); !s.server.Exists("lock:k") {
+		t.Fatal("the key is free, with a reader left")
+	}
+	if s.all(Release, readers[0]); s.server.Exists("lock:k") || s.server.Exists("lock:%rl:line:k") {
+		t.Fatalf("left behind: %q", s.server.Keys())
+	}
+}
+
+func TestGroupFillsASemaphoreAndQueuesInOrder(t *testing.T) {
+	s := newScripted(t)
+	tickets := s.tickets(6, Terms{Limit: 3, Queues: true})
+	s.expect(s.all(Acquire, tickets...), "ok ok ok queued queued queued")
+	s.expect(s.all(Release, tickets[:2]...), "ok ok")
+	s.expect(s.all(Renew, tickets...), "lost lost ok ok ok queued")
+}
+
+func TestStricterLimitInTheSameBatchHolds(t *testing.T) {
+	s := newScripted(t)
+	tickets := slices.Concat(s.tickets(1, Terms{Limit: 5}), s.tickets(1, Terms{Limit: 2}), s.tickets(2, Terms{Limit: 5}))
+	s.expect(s.all(Acquire, tickets...), "ok ok busy busy")
+}
+
+func TestGroupOfReleasesTellsEachWhatItWas(t *testing.T) {
+	s := newScripted(t)
+	readers, writer := s.tickets(6, Terms{Limit: Readers, Queues: true}), s.NewTicket("k", Terms{Limit: 1, Queues: true})
+	granted := s.all(Acquire, readers[:4]...)
+	s.batch(Request{Verb: revoke, Ticket: writer, Fence: granted[1].Number})
+	s.expect(s.all(Acquire, writer, readers[4]), "queued queued")
+
+	s.expect(s.all(Release, readers[1:]...), "revoked ok ok lost lost")
+	s.expect(s.all(Renew, writer, readers[0], readers[4]), "queued ok lost")
+	s.expect(s.all(Release, readers[0]), "ok")
+	if s.expect(s.all(Renew, writer), "ok"); s.server.Exists("lock:%rl:line:k") {
+		t.Fatal("something is left in the line")
+	}
+}
+
+func TestBarredIdIsRefusedAmongItsCompanions(t *testing.T) {
+	s := newScripted(t)
+	readers := s.tickets(3, Terms{Limit: Readers})
+	readers[1].unsure.Store(true)
+	s.all(Release, readers[1])
+	s.expect(s.all(Acquire, readers...), "ok lost ok")
+}
+
+func TestGroupsFailAlone(t *testing.T) {
+	s := newScripted(t)
+	s.server.HSet("lock:b", "of another", "type")
+	var ops []op
+	for _, key := range strings.Fields("c b a b c a") {
+		ops = append(ops, newOp(Request{Verb: Acquire, Ticket: s.NewTicket(key, Terms{Limit: Readers}), Lease: time.Minute}))
+	}
+	s.expect(s.send(ops), "ok failed ok failed ok ok")
+}
+
+func TestEachOperationOfABatchHasItsOwnLease(t *testing.T) {
+	s := newScripted(t)
+	var ops []op
+	for i, seconds := range []time.Duration{5, 5, 7, 5, 9, 9, 9} {
+		ticket := s.NewTicket(strings.Repeat("k", i+1), Terms{Limit: 1 + i%3/2})
+		ops = append(ops, newOp(Request{Verb: Acquire, Ticket: ticket, Lease: seconds * time.Second}))
+	}
+	s.send(ops)
+	for _, o := range ops {
+		if got := s.server.TTL(o.Ticket.lock); got != o.Lease {
+			t.Errorf("%s has %v, want %v", o.Ticket.lock, got, o.Lease)
+		}
+	}
+}
+
+// The key has run out, and so has the first waiter. The second must not repeat the work.
+func TestLateMarkComesBeforeTheWaiters(t *testing.T) {
+	s, now := newScripted(t), time.Now()
+	pass := func(d time.Duration) { now = now.Add(d); s.server.SetTime(now); s.server.FastForward(d) }
+	tickets := s.tickets(3, Terms{Limit: 1, Queues: true})
+	pass(0)
+	fence := s.all(Acquire, tickets[:2]...)[0].Number
+	pass(40 * time.Second)
+	s.all(Acquire, tickets[2])
+	pass(40 * time.Second)
+	s.expect(s.batch(Request{Verb: Mark, Ticket: tickets[0], Fence: fence}), "done")
+	s.expect(s.all(Renew, tickets[2]), "done")
+}
