@@ -94,22 +94,26 @@ func (b *batcher) submit(ctx context.Context, op *op, only bool) receipt {
 			return receipt{refusal: err}
 		}
 	}
-	carry := only && b.demand() <= fewCallers && !b.gathering && len(b.renewals)+len(b.backlog) == 0 &&
-		b.outage == nil && b.roundTrip > 0 && b.roundTrip < shortLink && b.server.isReady(ctx.Done() != nil)
+	carry := only && b.mayCarry(ctx)
 	r := b.join(op, only)
 	if op.Verb == Acquire && b.outage != nil {
 		b.trial = r.batch
 	}
-	if !carry {
-		b.dispatch()
-		b.mu.Unlock()
-		return r
+	if carry {
+		r.batch.carrier = ctx
+		b.carry()
 	}
-	r.batch.carrier = ctx
-	if b.carry(b.launch()) {
-		b.startLane()
-	}
+	b.dispatch()
+	b.mu.Unlock()
 	return r
+}
+
+// The methods from here to hear need the mutex, but for watch and lane, which take it.
+
+// mayCarry says whether a new batch would be the next to leave, and soon be back.
+func (b *batcher) mayCarry(ctx context.Context) bool {
+	return b.demand() <= fewCallers && !b.gathering && len(b.renewals)+len(b.backlog) == 0 && b.load < maxBatch &&
+		b.outage == nil && b.roundTrip > 0 && b.roundTrip < shortLink && b.server.isReady(ctx.Done() != nil)
 }
 
 // shed returns why an acquire should fail at once, or nil.
@@ -182,10 +186,10 @@ func (b *batcher) watch() {
 	now := spec.Now()
 	b.now = now
 	for len(b.renewals) > 0 && now >= b.renewals[0].deadline {
-		b.pop(&b.renewals).fail(errTimeout)
+		b.drop(&b.renewals, errTimeout)
 	}
 	for len(b.backlog) > 0 && now >= b.backlog[0].deadline {
-		b.pop(&b.backlog).fail(errTimeout)
+		b.drop(&b.backlog, errTimeout)
 	}
 	next := spec.Never
 	for _, batch := range slices.Concat(b.flying, b.renewals, b.backlog) {
@@ -248,8 +252,14 @@ func (b *batcher) pop(queue *[]*batch) *batch {
 	if *queue = slices.Delete(*queue, 0, 1); queue == &b.backlog {
 		b.queued -= batch.size
 	}
-	b.underWay -= batch.size
 	return batch
+}
+
+// drop fails the first batch of a queue.
+func (b *batcher) drop(queue *[]*batch, err *Error) {
+	batch := b.pop(queue)
+	b.underWay -= batch.size
+	batch.fail(err)
 }
 
 // reserve says whether a lane should now take a batch, and notes that one will.
@@ -268,13 +278,11 @@ func (b *batcher) reserve() bool {
 	return b.gathering
 }
 
+// dispatch wakes or starts a lane, if a batch should leave.
 func (b *batcher) dispatch() {
-	if b.reserve() {
-		b.startLane()
+	if !b.reserve() {
+		return
 	}
-}
-
-func (b *batcher) startLane() {
 	select {
 	case b.wake <- struct{}{}:
 	default:
@@ -282,18 +290,16 @@ func (b *batcher) startLane() {
 	}
 }
 
-// lane carries the batch that was reserved for it, and then waits for another.
+// lane carries the batch that was reserved for it, and any that are due when it is
+// back. Then it waits to be woken for another.
 func (b *batcher) lane() {
 	for {
-		for more := true; more; more = b.carry(b.launch()) {
-			b.mu.Lock()
-			if queue := b.next(); queue != nil && !b.isGood((*queue)[0]) && b.demand() > 1 {
-				b.mu.Unlock()
-				runtime.Gosched() // let the callers that are ready to run join this batch
-				b.mu.Lock()
-			}
-			b.now = spec.Now()
+		b.mu.Lock()
+		for reserved := true; reserved; reserved = b.reserve() {
+			b.gather()
+			b.carry()
 		}
+		b.mu.Unlock()
 		select {
 		case <-b.wake:
 		case <-b.stopped:
@@ -302,34 +308,37 @@ func (b *batcher) lane() {
 	}
 }
 
-// launch returns the next batch, if there is one, and lets go of the mutex.
-func (b *batcher) launch() *batch {
-	defer b.mu.Unlock()
-	// An acquire that is sent too late to be answered costs Redis an undo as well.
-	for b.congested(b.timeout / 2) {
-		b.pop(&b.backlog).fail(errOverloaded)
+// gather lets the callers that are ready to run join the batch that is reserved.
+func (b *batcher) gather() {
+	if queue := b.next(); queue != nil && !b.isGood((*queue)[0]) && b.demand() > 1 {
+		b.mu.Unlock()
+		runtime.Gosched()
+		b.mu.Lock()
 	}
-	b.gathering = false
-	queue := b.next()
-	if queue == nil {
-		return nil
-	}
-	batch := b.pop(queue)
-	batch.sent, b.flying = b.now, append(b.flying, batch)
-	b.underWay, b.load = b.underWay+batch.size, b.load+batch.weight
-	b.dispatch()
-	return batch
+	b.gathering, b.now = false, spec.Now()
 }
 
-// carry takes a batch to Redis and back, and says whether it has reserved another.
-func (b *batcher) carry(landed *batch) (more bool) {
-	if landed == nil {
-		return false
+// carry takes the next batch to Redis and back, without the mutex while it is away.
+func (b *batcher) carry() {
+	// An acquire that is sent too late to be answered costs Redis an undo as well.
+	for b.congested(b.timeout / 2) {
+		b.drop(&b.backlog, errOverloaded)
 	}
-	results := b.server.exchange(landed, landed.ops)
+	queue := b.next()
+	if queue == nil {
+		return
+	}
+	batch := b.pop(queue)
+	batch.sent, b.flying, b.load = b.now, append(b.flying, batch), b.load+batch.weight
+	b.dispatch()
 
+	b.mu.Unlock()
+	results := b.server.exchange(batch, batch.ops)
 	b.mu.Lock()
-	defer b.mu.Unlock()
+	b.land(batch, results)
+}
+
+func (b *batcher) land(landed *batch, results []Result) {
 	b.now = spec.Now()
 	b.flying = slices.DeleteFunc(b.flying, func(other *batch) bool { return other == landed })
 	b.underWay, b.load = b.underWay-landed.size, b.load-landed.weight
@@ -343,7 +352,6 @@ func (b *batcher) carry(landed *batch) (more bool) {
 		b.outage = errTimeout
 	}
 	landed.finish(results)
-	return b.reserve()
 }
 
 // hear notes a reply. The round trip is the least seen, as it is meant to

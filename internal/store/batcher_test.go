@@ -142,3 +142,22 @@ func TestManyCallersShareBatchesAndKeepSeveralInFlight(t *testing.T) {
 		}
 	})
 }
+
+func TestCallerWhoseBatchMustWaitInterruptsNobody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBatcher(time.Second, t.Context().Done(), interruptible{400 * time.Millisecond, make(chan struct{})})
+		b.report(laneSpacing, nil)
+		for range 2 {
+			go func() { // each is as heavy as a batch may be
+				if result, _ := b.submit(t.Context(), &op{Request: Request{Verb: inspect, Fence: 1}}, true).wait(nil); result.Err != nil {
+					t.Error(result.Err)
+				}
+			}()
+			synctest.Wait()
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
+		b.submit(ctx, testOp(Acquire), true).wait(ctx.Done())
+		time.Sleep(time.Minute)
+	})
+}

@@ -147,8 +147,12 @@ func compareOps(a, b *op) int {
 	if a.run != others || b.run != others {
 		return int(a.run) - int(b.run)
 	}
-	return cmp.Or(strings.Compare(a.Ticket.lock, b.Ticket.lock), strings.Compare(string(b.Verb), string(a.Verb))) // releases before acquires
+	return cmp.Or(strings.Compare(a.Ticket.lock, b.Ticket.lock), cmp.Compare(turnOf(a.Verb), turnOf(b.Verb)))
 }
+
+// turnOf orders the verbs on one key. Acquires come after the releases that make room
+// for them. An adopt may be followed by its ticket's release, and must stay before it.
+func turnOf(verb Verb) int { return slices.Index([]Verb{Release, Acquire}, verb) }
 
 // maxGroup is the most ids in a group. Lua's unpack takes only so many values.
 const maxGroup = 128
@@ -260,14 +264,16 @@ func rewritten(o *op, buf *buffer) []byte {
 	return buf.concat("rl2:", fence, ":done:", strconv.Itoa(len(id)), ":", id, o.Data)
 }
 
-// resultIn returns the result in a mark's value, or "".
-func resultIn(value string) string {
-	_, rest, _ := strings.Cut(value, ":done:")
-	digits, rest, _ := strings.Cut(rest, ":")
-	if size, err := strconv.Atoi(digits); strings.HasPrefix(value, "rl2:") && err == nil && 0 <= size && size <= len(rest) {
-		return rest[size:]
+// parseMark returns the fence in a mark's value, and its result if it has one.
+func parseMark(value string) (fence int64, result string) {
+	head, rest, _ := strings.Cut(value, ":done:")
+	version, digits, _ := strings.Cut(head, ":")
+	fence, _ = strconv.ParseInt(digits, 10, 64)
+	digits, rest, _ = strings.Cut(rest, ":")
+	if size, err := strconv.Atoi(digits); version == "rl2" && err == nil && 0 <= size && size <= len(rest) {
+		return fence, rest[size:]
 	}
-	return ""
+	return fence, ""
 }
 
 // How many holders an inspect returns: at first, and on each further page.
@@ -332,7 +338,7 @@ func (c *batchCall) decode(ops []op, reply any, err error, results []Result) {
 		result := decodeResult(ops[c.members[n]].Verb, Status(status), entry[2], entry[3])
 		results[c.members[n]] = result
 		for _, i := range c.companionsOf(int(n)) {
-			if result.Number != 0 {
+			if result.Number != 0 && result.Status != Done {
 				result.Number++
 			}
 			results[i] = result
@@ -355,8 +361,11 @@ func decodeResult(verb Verb, status Status, a, b any) Result {
 		return Result{state: decodeState(a, b)}
 	case status == OK && verb == Acquire && number(a) <= 0:
 		return failure(errOddReply)
+	case status == Done:
+		fence, data := parseMark(text(b))
+		return Result{Status: Done, Number: fence, Data: data}
 	}
-	return Result{Status: status, Number: number(a), HolderLeft: duration(b), Data: resultIn(text(b))}
+	return Result{Status: status, Number: number(a), HolderLeft: duration(b)}
 }
 
 // A scriptError is Redis's refusal of one operation, such as WRONGTYPE.

@@ -130,3 +130,38 @@ func TestLateMarkComesBeforeTheWaiters(t *testing.T) {
 	s.expect(s.batch(Request{Verb: Mark, Ticket: tickets[0], Fence: fence}), "done")
 	s.expect(s.all(Renew, tickets[2]), "done")
 }
+
+func TestReaderWhoseLockWasDeletedIsLostBesideOneThatHolds(t *testing.T) {
+	s := newScripted(t)
+	readers, writer := s.tickets(2, Terms{Limit: Readers}), s.NewTicket("k", Terms{Limit: 1})
+	s.all(Acquire, readers[0])
+	s.server.Del("lock:k")
+	s.expect(s.all(Acquire, writer), "ok")
+	s.all(Release, writer)
+	s.all(Acquire, readers[1])
+	s.expect(s.all(Release, readers...), "lost ok")
+}
+
+func TestAgreedFenceDoesNotBringBackAReleasedReader(t *testing.T) {
+	s := newScripted(t)
+	s.ledger = true
+	reader := s.NewTicket("k", Terms{Limit: Readers})
+	fence := s.all(Acquire, reader)[0].Number
+	s.server.Del("lock:%rl:line:k") // as eviction does
+	s.batch(Request{Verb: adopt, Ticket: reader, Fence: fence}, Request{Verb: Release, Ticket: reader, Fence: fence})
+	if members, _ := s.server.ZMembers("lock:%rl:line:k"); slices.Contains(members, "f"+reader.id) {
+		t.Fatalf("the line has %q", members)
+	}
+}
+
+func TestCompanionsBehindAMarkAllGetItsFenceAndResult(t *testing.T) {
+	s := newScripted(t)
+	first := s.NewTicket("k", Terms{Limit: 1})
+	fence := s.all(Acquire, first)[0].Number
+	s.batch(Request{Verb: Mark, Ticket: first, Fence: fence, Data: "a:done:receipt"})
+	for _, got := range s.all(Renew, s.tickets(3, Terms{Limit: 1, Queues: true})...) {
+		if got.Status != Done || got.Number != fence || got.Data != "a:done:receipt" {
+			t.Errorf("%+v", got)
+		}
+	}
+}

@@ -78,15 +78,18 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     redis.pcall('PUBLISH', match(clock, '^.-%%rl:') .. 'inbox:' .. locker, format('%d ', granted) .. serial .. ' ' .. key.lock)
   end
 
-  -- line writes what add has gathered, as one command for many members costs much
-  -- less than one for each. Then it runs any command given, if there is a line.
+  -- flush writes what add has gathered. One command for many members costs much less
+  -- than one for each.
+  local function flush(key)
+    call('ZADD', key.line, unpack(key.added))
+    if call('PTTL', key.line) < key.leased - now then call('PEXPIRE', key.line, format('%d', key.leased - now)) end
+    key.added, linesUntil = nil, math.max(linesUntil, key.leased)
+  end
+
+  -- line runs a command on the key's line, and returns false if it has none.
   local function line(key, command, ...)
-    if key.added then
-      call('ZADD', key.line, unpack(key.added))
-      if call('PTTL', key.line) < key.leased - now then call('PEXPIRE', key.line, format('%d', key.leased - now)) end
-      key.added, linesUntil = nil, math.max(linesUntil, key.leased)
-    end
-    return command and key.lined and call(command, key.line, ...)
+    if key.added then flush(key) end
+    return key.lined and call(command, key.line, ...)
   end
 
   -- add puts id in the line until deadline, and in one more table if that is given.
@@ -175,25 +178,21 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     if vacated and not key.value then call('DEL', key.lock) end
   end
 
-  -- leave takes the ids out of the line, and returns what it was to each: "ok" for
-  -- a shared holder, "revoked", or nothing. The last shared holder frees the lock.
+  -- leave takes the ids out of the line. It returns which of them were shared holders,
+  -- and which were revoked. The last shared holder frees the lock.
   local function leave(key, ids)
-    local before, left, statuses, count = key.shared and holders(key) or 0, 0, {}, #ids
-    local letters = key.value == SEMAPHORE and 'el' or 'e'
-    if before > 0 then
-      local revoked = line(key, 'ZCOUNT', '(-1e14', '(0') > 0 and scores(key, ids, 'r')
-      left = line(key, 'ZREM', unpack(members(ids, 'f')))
-      -- If only some were holders, those are the ones with a lease and no place.
-      local found = left > 0 and left < count and scores(key, ids, 'ep')
-      for n = 1, left > 0 and count or 0 do
-        statuses[n] = (not found or found[n] and not found[count + n]) and (revoked and revoked[n] and 'revoked' or 'ok')
-      end
-      if revoked then letters = letters .. 'r' end
-      key.holders, key.limit = before - left, nil
+    local before, left = key.shared and holders(key) or 0, 0
+    local held = before > 0 and scores(key, ids, 'f') or {}
+    local revoked = before > 0 and line(key, 'ZCOUNT', '(-1e14', '(0') > 0 and scores(key, ids, 'r')
+    for n = 1, #ids do
+      if held[n] then left = left + 1 end
     end
-    line(key, 'ZREM', unpack(members(ids, left < count and letters .. 'p' or letters)))
+    -- Each member costs a search, so only the tables that can have one are named.
+    local letters = 'e' .. (left < #ids and 'p' or '') .. (left > 0 and (key.value == SEMAPHORE and 'fl' or 'f') or '') .. (revoked and 'r' or '')
+    line(key, 'ZREM', unpack(members(ids, letters)))
+    if left > 0 then key.holders, key.limit = before - left, nil end
     if left > 0 and left == before then admit(key, true) end
-    return statuses
+    return held, revoked
   end
 
   -- open reads a key, puts back what was evicted, and drops what has run out.
@@ -277,14 +276,14 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     return 'queued', fence, key.value and endOf(key) - now or -1
   end
 
-  -- release ends a hold or a wait, and bars the id for b ms. status is what leave said.
-  local function release(key, op, id, status)
+  -- release ends a hold or a wait, and bars the id for b ms. The rest is what leave said of it.
+  local function release(key, op, id, held, revoked)
     if key.owner == id and key.state ~= 'done' then
-      status = key.state == 'revoked' and 'revoked' or 'ok'
+      held, revoked = true, key.state == 'revoked'
       admit(key, true)
     end
     if op.b > 0 then add(key, id, now + op.b) end
-    return status or 'lost'
+    return held and (revoked and 'revoked' or 'ok') or 'lost'
   end
 
   -- The verbs that few calls have are branches of one function, as Lua builds
@@ -385,9 +384,9 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     writable = writable or (verb ~= 'acquire' or ledger) and call('PERSIST', clock)
     if not (key and key.lock == group.lock) then key = open(group) end
 
-    local found, limit, queues, firstStatus, firstA, firstB
+    local found, revoked, limit, queues, firstStatus, firstA, firstB
     if verb == 'release' and (count > 1 or key.owner ~= group[1]) then
-      found = leave(key, group)
+      found, revoked = leave(key, group)
       admit(key)
     elseif verb == 'acquire' or verb == 'renew' then
       admit(key)
@@ -398,7 +397,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       if verb == 'acquire' then
         status, a, b = acquire(key, group, id, found[n], limit, queues)
       elseif verb == 'release' then
-        status = release(key, group, id, found and found[n])
+        status = release(key, group, id, found and found[n], revoked and revoked[n])
       elseif verb == 'renew' then
         status, a, b = renew(key, group, id, found[n], found[count + n], found[2 * count + n], found[3 * count + n])
       else
@@ -410,7 +409,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
         if n == 1 then firstStatus, firstA, firstB = status, a, b end
       end
     end
-    line(key)
+    if key.added then flush(key) end
     -- A hand-off is not copied to the ledger until its waiter confirms it: a
     -- locker that keeps no ledger would leave it there.
     if ledger and key.confirmed then call('HSET', ledger, key.lock, format('%d ', endOf(key)) .. key.value) end

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 
@@ -18,6 +19,7 @@ type quorum struct {
 	*env
 	members  []*member
 	majority int
+	served   atomic.Bool // it has granted, so its members are past their first wait
 }
 
 func distinctMasters(clients []redis.UniversalClient) ([]*redis.Client, error) {
@@ -109,12 +111,12 @@ func (q *quorum) DoAll(ctx context.Context, reqs []Request) []Result {
 	if slices.ContainsFunc(reqs, func(req Request) bool { return req.Verb == Acquire }) {
 		return each(reqs, func(req Request) Result { return q.Do(ctx, req) })
 	}
-	rounds, results := make([]*round, len(reqs)), make([]Result, len(reqs))
+	rounds, results, deadline := make([]*round, len(reqs)), make([]Result, len(reqs)), spec.Now()+q.Timeout
 	for i, req := range reqs {
 		rounds[i] = q.start(req)
 	}
 	for i, r := range rounds {
-		results[i] = q.agree(ctx, r)
+		results[i] = q.agree(ctx, r, deadline)
 	}
 	return results
 }
@@ -124,15 +126,20 @@ func (q *quorum) Persist(req Request) { q.start(req) }
 
 // Do implements Topology.
 func (q *quorum) Do(ctx context.Context, req Request) Result {
+	deadline := spec.Now() + q.Timeout
 	if req.Verb != Acquire {
-		return q.agree(ctx, q.start(req))
+		return q.agree(ctx, q.start(req), deadline)
+	}
+	if !q.served.Load() {
+		deadline += 2 * resubscribeWait
 	}
 	// First a majority grants, each with a fence of its own. Then they adopt the
 	// highest. Any later majority shares a member with this one, and so gives a
 	// higher fence.
-	result := q.acquire(ctx, q.start(req))
+	result := q.acquire(ctx, q.start(req), deadline)
 	if result.Status == OK {
-		result = q.agree(ctx, q.start(Request{Verb: adopt, Ticket: req.Ticket, Lease: req.Lease, Fence: result.Number}))
+		q.served.Store(true)
+		result = q.agree(ctx, q.start(Request{Verb: adopt, Ticket: req.Ticket, Lease: req.Lease, Fence: result.Number}), deadline)
 		if result.Status != OK && result.Status != Failed {
 			result = failure(errAgain)
 		}
@@ -155,8 +162,8 @@ func (q *quorum) start(req Request) *round {
 // spare is how many members the quorum can do without.
 func (q *quorum) spare() int { return len(q.members) - q.majority }
 
-// acquire counts the votes on an Acquire.
-func (q *quorum) acquire(ctx context.Context, r *round) Result {
+// acquire counts the votes on an Acquire. Each member answers that within the timeout.
+func (q *quorum) acquire(ctx context.Context, r *round, deadline spec.Instant) Result {
 	r.await(ctx, spec.Never, func() bool { return r.of(OK)+r.of(Busy)+r.of(Done) >= q.majority })
 	if r.Ticket.once {
 		// A mark may be left on one member only, so all that are up must be heard.
@@ -165,9 +172,17 @@ func (q *quorum) acquire(ctx context.Context, r *round) Result {
 	// If the votes are split the last member decides, but a stalled one must not hold up the answer.
 	votes := r.await(ctx, q.Timeout/20, func() bool { return r.of(OK) >= q.majority || r.of(OK)+r.pending < q.majority })
 
+	standing, marked := votes.mark.fence, votes.of(Done) > 0
+	if marked && votes.of(Done) < q.majority {
+		ctx, cancel := context.WithDeadline(ctx, spec.Time(deadline))
+		defer cancel()
+		standing, marked = q.standingMark(ctx, r.Ticket, standing)
+	}
 	switch {
-	case votes.of(Done) >= q.majority, votes.of(Done) > 0 && q.isMarked(ctx, r.Ticket):
-		return Result{Status: Done, Data: votes.data}
+	case marked && standing > votes.mark.fence && votes.mark.data != "": // the result is that of a revoked mark
+		return failure(errAgain)
+	case marked:
+		return Result{Status: Done, Data: votes.mark.data}
 	case votes.of(OK) >= q.majority:
 		return Result{Number: votes.fence}
 	case votes.of(Busy)+votes.of(Done) > 0:
@@ -186,7 +201,7 @@ func (q *quorum) hasHeardAllThatAreUp(r *round) bool {
 }
 
 // agree counts the votes on any request about a key that the ticket was granted.
-func (q *quorum) agree(ctx context.Context, r *round) Result {
+func (q *quorum) agree(ctx context.Context, r *round, deadline spec.Instant) Result {
 	accepted := func(t *tally) int {
 		if r.Verb == Mark {
 			return t.of(OK) + t.of(Done) // a member that never granted the key marks it too
@@ -194,7 +209,7 @@ func (q *quorum) agree(ctx context.Context, r *round) Result {
 		return t.of(OK)
 	}
 	gone := func(t *tally) bool { return len(q.members)-t.pending-accepted(t)-t.of(Failed) > q.spare() }
-	votes := r.await(ctx, spec.Never, func() bool { return accepted(&r.tally) >= q.majority || gone(&r.tally) || r.of(Failed) > q.spare() })
+	votes := r.await(ctx, deadline-spec.Now(), func() bool { return accepted(&r.tally) >= q.majority || gone(&r.tally) || r.of(Failed) > q.spare() })
 	switch {
 	case accepted(&votes) >= q.majority:
 		return Result{Number: r.Fence, Until: votes.until}

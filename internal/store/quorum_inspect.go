@@ -96,20 +96,23 @@ func (q *quorum) Inspect(ctx context.Context, keys ...string) ([]State, error) {
 	return states, nil
 }
 
-// isMarked says whether a mark that only a minority has still stands. If it was
-// revoked while they were away, they are told now.
-func (q *quorum) isMarked(ctx context.Context, t *Ticket) bool {
+// standingMark returns the fence of the key's mark, after a minority has told of one
+// with this fence. If it was revoked while they were away, they are told now.
+func (q *quorum) standingMark(ctx context.Context, t *Ticket, told int64) (fence int64, marked bool) {
 	key := t.lock[len(q.prefix):]
 	all, err := q.inspectAll(ctx, []string{key})
-	if state, _ := all[0].merge(key, q.majority); err != nil || len(state.Holders) > 0 && state.Holders[0].State == StateDone {
-		return true
+	if err != nil {
+		return told, true
+	}
+	if state, _ := all[0].merge(key, q.majority); len(state.Holders) > 0 && state.Holders[0].State == StateDone {
+		return state.Holders[0].Fence, true
 	}
 	for member, state := range all[0] {
 		if state != nil && len(state.Holders) > 0 && state.Holders[0].State == StateDone {
 			_ = q.clear(ctx, q.members[member], key, state.Holders[0]) // or else the next caller does
 		}
 	}
-	return false
+	return 0, false
 }
 
 func (q *quorum) clear(ctx context.Context, member *member, key string, mark Holder) error {

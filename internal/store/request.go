@@ -75,7 +75,8 @@ var statusNames = [statusCount]string{"ok", "busy", "queued", "done", "lost", "f
 // A Result is the answer to a Request.
 type Result struct {
 	Status Status
-	// Number is the fence if OK, and if Queued the place, which rises with arrival.
+	// Number is the fence if OK, and the mark's if Done. If Queued it is the place,
+	// which rises with arrival.
 	Number int64
 	// Until is how long an OK or Queued ticket may count on its lease.
 	Until spec.Instant

@@ -24,8 +24,12 @@ type tally struct {
 	pending int
 	fence   int64        // the highest that was granted
 	until   spec.Instant // the earliest end of a lease
-	data    string
-	err     *Error // the failure that is least like an outage
+	// mark is the newest that a member has. One that was away may have an older one.
+	mark struct {
+		fence int64
+		data  string
+	}
+	err *Error // the failure that is least like an outage
 }
 
 // newRound returns a round that takes at least so many votes to settle.
@@ -42,8 +46,8 @@ func (r *round) vote(member int, v Result) {
 	switch {
 	case v.Status == OK:
 		r.fence, r.until = max(r.fence, v.Number), min(r.until, v.Until)
-	case v.Data != "":
-		r.data = v.Data
+	case v.Status == Done && (v.Number > r.mark.fence || v.Number == r.mark.fence && v.Data != ""):
+		r.mark.fence, r.mark.data = v.Number, v.Data
 	case v.Err != nil && (r.err == nil || v.Err.Kind > r.err.Kind):
 		r.err = v.Err
 	}

@@ -1,0 +1,68 @@
+package store
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// newFakeQuorum returns a quorum of three whose members are a function, for synctest's clock.
+func newFakeQuorum(t *testing.T, answer func(member int, o op) Result) *quorum {
+	q := &quorum{majority: 2}
+	for i := range 3 {
+		s := newFakeSender(t, func(o op, _ int) Result { return answer(i, o) })
+		q.env, q.members = s.env, append(q.members, &member{sender: s.sender, index: i})
+	}
+	q.served.Store(true)
+	t.Cleanup(func() { time.Sleep(time.Hour) }) // for the members that are still at work
+	return q
+}
+
+func acquireOnce(t *testing.T, q *quorum) Result {
+	return q.Do(t.Context(), Request{Verb: Acquire, Ticket: q.NewTicket("k", Terms{Limit: 1, Once: true}), Lease: time.Minute})
+}
+
+func TestQuorumsAcquireHasOneTimeoutForAllItsRounds(t *testing.T) {
+	for name, votes := range map[string][3]Status{"the fence": {OK, OK, OK}, "a minority's mark": {OK, OK, Done}} {
+		synctest.Test(t, func(t *testing.T) {
+			q := newFakeQuorum(t, func(member int, o op) Result {
+				time.Sleep(800 * time.Millisecond)
+				if o.Verb == Acquire {
+					return Result{Status: votes[member], Number: 1}
+				}
+				return Result{state: new(State)}
+			})
+			start := time.Now()
+			if result := acquireOnce(t, q); result.Status == OK || time.Since(start) != q.Timeout {
+				t.Errorf("%s: %+v after %v", name, result, time.Since(start))
+			}
+		})
+	}
+}
+
+func TestQuorumNeverReplaysTheResultOfAnOlderMark(t *testing.T) {
+	stale, current, evicted := Result{Status: Done, Number: 1, Data: "revoked"}, Result{Status: Done, Number: 2, Data: "receipt"}, Result{Status: Done, Number: 2}
+	for _, c := range []struct {
+		votes  [3]Result // in the order in which they come
+		status Status
+		data   string
+	}{
+		{[3]Result{current, stale, current}, Done, "receipt"},
+		{[3]Result{stale, current, current}, Done, "receipt"},
+		{[3]Result{evicted, current, stale}, Done, "receipt"},
+		{[3]Result{stale, evicted, evicted}, Done, ""},
+		{[3]Result{stale, notReached, notReached}, Failed, ""},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			q := newFakeQuorum(t, func(member int, o op) Result {
+				if time.Sleep(time.Duration(member) * time.Millisecond); o.Verb == Acquire {
+					return c.votes[member]
+				}
+				return Result{state: &State{Holders: []Holder{{State: StateDone, Fence: current.Number, id: "second"}}}}
+			})
+			if got := acquireOnce(t, q); got.Status != c.status || got.Data != c.data {
+				t.Errorf("%+v: got %+v", c, got)
+			}
+		})
+	}
+}
