@@ -16,7 +16,7 @@
 --         for each companion, and the flags; the highest fence that the caller has
 --         seen here; each id; each rewrite's new value; for each other operation
 --         "<verb> <a> <b> <companions> <data>"; the lease in ms of each rewrite,
---         take and extend, less any at the end that repeat the one before
+--         take and extend
 --   Reply the clock, or "" if it did not move, when each operation simply
 --         succeeded and the takes have its last fence. Otherwise {that, the
 --         takes' fence, a list with the index, status, a and b of each id that
@@ -39,12 +39,12 @@ local CLEARED = withCleared ~= '' and (LINES or LOCKS) + count
 local VALUES = IDS + idCount - 1 - lastFree
 local REQUESTS = VALUES + lastRewrite - lastExtend
 local LEASES = REQUESTS + count - lastFree
-local ledger, lastLease = withLedger ~= '' and KEYS[#KEYS], ARGV[#ARGV]
+local ledger = withLedger ~= '' and KEYS[#KEYS]
 
 -- One read serves the clock, the grace key and the frees.
 local values = call('MGET', unpack(KEYS, 1, LOCKS + lastFree))
-local clock, grace = values[1], values[2]
-if not grace then return NO_GRACE_KEY end
+local clock, graceEnd = values[1], tonumber(values[2] or '')
+if not graceEnd then return NO_GRACE_KEY end
 
 -- An operation on a key that has a line must go through it. Where no key has
 -- one, as when no lock waits or shares, the clock saves looking.
@@ -53,6 +53,12 @@ if anyLine and count > 0 and not LINES then return NEEDS_LINES end
 if anyLine and (lastTake < 3 or call('EXISTS', unpack(KEYS, LINES + 1, LINES + lastTake)) > 0) then
   for i = 1, lastTake do lined[i] = call('EXISTS', KEYS[LINES + i]) == 1 end
 end
+
+-- A clock that is not one counts as missing. One behind the caller's means that
+-- Redis has lost writes: only a heartbeat, with flag H, may move it on.
+local seen, last = ARGV[2] + 0, -1
+if clock and #clock >= FENCES and string.find(clock, '^[0-5]%d*$') then last = sub(clock, 1, 16) + 0 end
+if last < seen and seen > 0 and heartbeat == '' then return ROLLED_BACK end
 
 local unsettled, freed = {}, 0
 for i = 1, lastFree do
@@ -64,21 +70,10 @@ for i = 1, lastFree do
     unsettled[#unsettled + 1] = i
   end
 end
-
--- A clock that is not one counts as missing. One behind the caller's means that
--- Redis has lost writes: only a heartbeat, with flag H, may move it on.
-local onlyFrees, seen, last, graceEnd = freed > 0 and freed == count, 0, -1, 0
-if not onlyFrees then
-  seen, graceEnd = ARGV[2] + 0, tonumber(grace)
-  if not graceEnd then return NO_GRACE_KEY end
-  if clock and #clock >= FENCES and string.find(clock, '^[0-5]%d*$') then last = sub(clock, 1, 16) + 0 end
-  if last < seen and seen > 0 and heartbeat == '' then return ROLLED_BACK end
-end
-
 if freed > 0 then
   call('DEL', unpack(values, 1, freed))
   if ledger then call('HDEL', ledger, unpack(values, 1, freed)) end
-  if onlyFrees then return '' end
+  if freed == count then return '' end
 end
 
 -- The clock moves on to a fence above every one before it.
@@ -100,11 +95,11 @@ if lastRewrite > lastFree then
     local value, id, new = values[i - lastFree], ARGV[IDS + i], ARGV[VALUES + i]
     if value and not (lined[i] or rewritten[id]) and sub(value, ID) == id then
       rewritten[id] = true
-      call('SET', KEYS[LOCKS + i], new, 'PX', ARGV[LEASES + i] or lastLease)
+      call('SET', KEYS[LOCKS + i], new, 'PX', ARGV[LEASES + i])
       if #new == #value then fence = math.max(fence, sub(new, 5, ID - 2) + 0) end -- only its fence has changed
       if ledger then
         entries[#entries + 1] = KEYS[LOCKS + i]
-        entries[#entries + 1] = string.format('%d rl1%s%s%s', now + (ARGV[LEASES + i] or lastLease), sub(new, 4, ID - 1), #new > #value and 'done:' or '', id)
+        entries[#entries + 1] = string.format('%d rl1%s%s%s', now + ARGV[LEASES + i], sub(new, 4, ID - 1), #new > #value and 'done:' or '', id)
       end
     else
       unsettled[#unsettled + 1] = i
@@ -117,10 +112,10 @@ if lastExtend > lastTake then
   for i = lastTake + 1, lastExtend do
     local value = values[i - lastTake]
     if value and sub(value, ID) == ARGV[IDS + i] then
-      call('PEXPIRE', KEYS[LOCKS + i], ARGV[LEASES + i] or lastLease)
+      call('PEXPIRE', KEYS[LOCKS + i], ARGV[LEASES + i])
       if ledger then
         entries[#entries + 1] = KEYS[LOCKS + i]
-        entries[#entries + 1] = string.format('%d %s', now + (ARGV[LEASES + i] or lastLease), value)
+        entries[#entries + 1] = string.format('%d %s', now + ARGV[LEASES + i], value)
       end
     else
       unsettled[#unsettled + 1] = i
@@ -137,11 +132,11 @@ for i = lastRewrite + 1, lastTake do
   local id = ARGV[IDS + i]
   local value = head .. id
   local free = not (paused or lined[i] or listed and listed[i - lastRewrite])
-  local set = free and try('SET', KEYS[LOCKS + i], value, 'NX', 'PX', ARGV[LEASES + i] or lastLease)
+  local set = free and try('SET', KEYS[LOCKS + i], value, 'NX', 'PX', ARGV[LEASES + i])
   if set and not set.err then
     if ledger then
       entries[#entries + 1] = KEYS[LOCKS + i]
-      entries[#entries + 1] = string.format('%d %s', now + (ARGV[LEASES + i] or lastLease), value)
+      entries[#entries + 1] = string.format('%d %s', now + ARGV[LEASES + i], value)
     end
   else
     -- A mark answers a take, and so does another's hold if the take does not queue.
@@ -182,10 +177,10 @@ if #unsettled > 0 then
     if i > lastExtend then
       verb, a, b, companions, data = string.match(ARGV[REQUESTS + i], '^(%l+) (%d+) (%-?%d+) (%d+) (.*)')
     elseif i > lastRewrite then
-      verb, a = i > lastTake and 'renew' or 'acquire', ARGV[LEASES + i] or lastLease
+      verb, a = i > lastTake and 'renew' or 'acquire', ARGV[LEASES + i]
     elseif i > lastFree then
       data = ARGV[VALUES + i]
-      verb, a, b = sub(data, ID, ID + 4) == 'done:' and 'mark' or 'adopt', ARGV[LEASES + i] or lastLease, sub(data, 5, ID - 2)
+      verb, a, b = sub(data, ID, ID + 4) == 'done:' and 'mark' or 'adopt', ARGV[LEASES + i], sub(data, 5, ID - 2)
     end
     groups[n] = {
       index = i, companion = companion, verb = verb, a = a + 0, b = b + 0, data = data,

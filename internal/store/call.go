@@ -236,19 +236,17 @@ func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 			args = append(args, fmt.Sprintf("%s %d %d %d %s", o.Verb, p[0], p[1], len(c.companionsOf(n)), o.Data))
 		}
 	}
-	var last time.Duration
-	end := len(args)
+	var lease time.Duration
+	var boxed any // most leases are the same
 	for _, i := range leaders {
 		if o := &ops[i]; o.run != frees && o.run != others {
-			if o.Lease == last && last != 0 {
-				args = append(args, args[len(args)-1])
-			} else {
-				args = append(args, millis(o.Lease))
-				last, end = o.Lease, len(args)
+			if o.Lease != lease || boxed == nil {
+				lease, boxed = o.Lease, strconv.FormatInt(millis(o.Lease), 10)
 			}
+			args = append(args, boxed)
 		}
 	}
-	return batchScript, args[:end]
+	return batchScript, args
 }
 
 // rewritten returns the value that a Mark or an adopt leaves. A mark with a result

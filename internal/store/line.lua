@@ -94,11 +94,10 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
 
   -- add puts id in the line until deadline, and in one more table if that is given.
   local function add(key, id, deadline, letter, score)
-    if deadline ~= key.deadline then key.deadline, key.score = deadline, format('%d', LEASE + deadline) end
     if deadline > key.leased then key.leased = deadline end
     local added = key.added or {}
     local n = #added
-    key.added, key.lined, added[n + 1], added[n + 2] = added, true, key.score, 'e' .. id
+    key.added, key.lined, added[n + 1], added[n + 2] = added, true, format('%d', LEASE + deadline), 'e' .. id
     if letter then added[n + 3], added[n + 4] = format('%d', score), letter .. id end
   end
 
@@ -204,7 +203,6 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       holders = nil, limit = nil,             -- of shared holders: how many, and their strictest limit
       awaited = nil,                          -- whether the line has a waiter, once admit has looked
       added = nil, leased = 0,                -- what add has gathered, and the end of its longest lease
-      deadline = nil, score = nil,            -- the last that add was given, as most are the same
     }
     local start = call('GETRANGE', key.lock, '0', '2047') -- a mark's result can be long
     parse(key, start ~= '' and start or call('GET', key.lock))
