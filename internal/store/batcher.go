@@ -14,9 +14,8 @@ const (
 	// maxBatch is the most weight in a batch. It keeps one script call under
 	// 3,999 arguments, and to a few milliseconds of Redis's time.
 	maxBatch = 768
-	// A batch that is good to leave has from minGood to maxGood operations. A larger
-	// one saves Redis little.
-	minGood, maxGood = 8, 96
+	// minGood is the fewest operations in a good batch; see isGood.
+	minGood = 8
 	// maxBacklog is how many operations may wait for one server.
 	maxBacklog = 1 << 16
 	// congestion is the backlog at which acquires are shed for their age too.
@@ -30,8 +29,8 @@ const (
 	spareLanes = 16
 	// fewCallers is the most that gain by each carrying a batch of their own.
 	fewCallers = 3
-	// shortLink is the longest round trip at which a caller carries its own batch,
-	// and interruptAfter how long it may overstay its context then.
+	// shortLink is the longest round trip at which a caller carries its own batch, and
+	// interruptAfter how long Redis has to answer once its context is found to have ended.
 	shortLink, interruptAfter = time.Millisecond, 20 * time.Millisecond
 )
 
@@ -139,7 +138,7 @@ func (b *batcher) congested(age time.Duration) bool {
 // that are spread over three batches keep Redis at work on one while those of
 // another run; but a small batch costs more to send than that gains.
 func (b *batcher) isGood(batch *batch) bool {
-	return batch.size >= min(max(minGood, (b.demand()+2)/3), maxGood)
+	return batch.size >= max(minGood, (b.demand()+2)/3) || batch.weight >= maxBatch/2
 }
 
 // demand is the most operations that have lately been under way at once.
@@ -179,7 +178,7 @@ func (b *batcher) join(o *op, only bool) receipt {
 }
 
 // watch is the batcher's one timer, and runs for as long as any batch is not over.
-// A timer for each batch would cost a lone caller a tenth of its time.
+// It fails those that are late, lets others pass one that has stalled, and frees carriers.
 func (b *batcher) watch() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
