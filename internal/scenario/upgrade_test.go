@@ -15,7 +15,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/routelock/routelock/core"
 	"github.com/routelock/routelock/internal/redistest"
+	"github.com/routelock/routelock/internal/spec"
 )
 
 const (
@@ -50,13 +52,21 @@ func TestFirstReleaseSharesARedis(t *testing.T) {
 			w.must(err)
 			w.must(resumed.Release())
 
+			// The first release takes a mark with a stored response for a foreign holder.
+			w.must(w.hold(inspector, "stored", core.KeepOnSuccess(time.Hour), storing("receipt")).Release())
 			for _, r := range []*replica{first, second} {
+				r.answers("try x stored", map[string]string{"released": "busy", "current": "done"}[r.program])
 				if lines := r.log.lines("lost", "panic"); len(lines) > 0 {
 					w.Errorf("%s logged %q", r.program, lines)
 				}
 			}
 		})
 	})
+}
+
+// storing makes a lock succeed with a result, as an idempotent route does.
+func storing(result string) core.Option {
+	return func(o *spec.Options) { o.Outcome = func() (bool, string) { return true, result } }
 }
 
 func (w *world) excludeEachOther(a, b *replica, key string) {

@@ -173,7 +173,7 @@ func (c *batchCall) arrange(ops []op) (leaders []int) {
 		}
 		leaders, c.companions, sorted = append(leaders, sorted[0]), append(c.companions, sorted[1:size]), sorted[size:]
 	}
-	c.members = append(leaders, slices.Concat(c.companions...)...)
+	c.members = slices.Concat(leaders, slices.Concat(c.companions...))
 	return leaders
 }
 
