@@ -157,8 +157,8 @@ func turnOf(verb Verb) int { return slices.Index([]Verb{Release, Acquire}, verb)
 // maxGroup is the most ids in a group. Lua's unpack takes only so many values.
 const maxGroup = 128
 
-// arrange puts the members in the order of the call, and returns those that are no
-// companions. It sets the others aside under their leaders' places.
+// arrange puts the members in the order of the call, and returns its leaders: all but
+// the companions, which ask the same as one of those and go last.
 func (c *batchCall) arrange(ops []op) (leaders []int) {
 	slices.SortStableFunc(c.members, func(i, j int) int { return compareOps(&ops[i], &ops[j]) })
 	if len(c.members) < 2 || ops[c.members[len(c.members)-2]].run != others {

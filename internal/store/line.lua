@@ -218,8 +218,10 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     if not key.shared and key.state ~= 'held' then
       line(key, 'ZREMRANGEBYSCORE', '-1e15', '+inf') -- shared holders whose lock is gone
     end
-    -- A queue that moves drops its own dead as they reach the head.
-    if key.state ~= 'held' or group.b > 0 or group.verb ~= 'acquire' and group.verb ~= 'release' then
+    -- Joining the queue behind an exclusive holder, or handing the key on, need not look
+    -- for what has run out: admit drops a dead waiter when it reaches the head.
+    local queueMoves = key.state == 'held' and (group.verb == 'acquire' or group.verb == 'release' and group.b == 0)
+    if not queueMoves then
       local over = line(key, 'ZRANGEBYSCORE', '-2e15', format('%d', LEASE + now), 'LIMIT', '0', budget > 1 and format('%d', budget) or '1')
       for n = 1, #over do over[n] = sub(over[n], 2) end
       budget = budget - #over
