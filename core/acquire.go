@@ -91,12 +91,12 @@ func (a *acquisition) run(take func() error) (*Lock, error) {
 			l.dismiss()
 		}
 	}
-	if err == nil || failOpen {
-		a.lock = nil // it is the caller's now
-	}
-	if l.reportAcquire(k, a.start, err, failOpen); a.lock != nil {
+	if err != nil && !failOpen {
+		l.reportAcquire(k, a.start, err, false)
 		return nil, err
 	}
+	a.lock = nil // it is the caller's now, and must not be recycled
+	l.reportAcquire(k, a.start, err, failOpen)
 	return k, nil
 }
 

@@ -111,7 +111,7 @@ func (e *lease) retryAfter() time.Duration { return min(e.locker.validity(e.ttl)
 // plan sets when the users are cancelled, and when to renew.
 func (e *lease) plan(now spec.Instant) {
 	e.safe.Store(int64(min(e.until, e.end) - e.margin()))
-	e.locker.schedule.set(e, e.renewAt(now), now)
+	e.locker.schedule.set(e, e.renewAt(now))
 }
 
 func (e *lease) endAt(end spec.Instant) {
@@ -141,7 +141,7 @@ func (e *lease) expire() {
 // have left or the lease ends.
 func (e *lease) lose(reason error) {
 	e.state = lost
-	e.locker.schedule.set(e, spec.Never, 0)
+	e.locker.schedule.set(e, spec.Never)
 	for _, k := range e.users {
 		k.lose(reason)
 	}

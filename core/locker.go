@@ -157,8 +157,7 @@ func (l listener) Notified(key string, serial uint64, fence int64) {
 	if w := l.waiting[serial]; w != nil {
 		w.notify(fence)
 	} else if e := cmp.Or(l.sharing[serial], l.latest[key]); fence == 0 && e != nil && e.ticket.Serial == serial && e.state == live {
-		now := spec.Now()
-		l.schedule.set(e, now, now) // it may have been revoked
+		l.schedule.set(e, spec.Now()) // it may have been revoked
 	}
 }
 
@@ -171,7 +170,7 @@ func (l listener) Disturbed() {
 	now, delay := spec.Now(), time.Duration(0)
 	for _, e := range slices.Clone(l.schedule.leases) {
 		if delay += spacing; e.state == live {
-			l.schedule.set(e, min(now+delay, e.due), now)
+			l.schedule.set(e, min(now+delay, e.due))
 		}
 	}
 	for _, q := range l.lines {

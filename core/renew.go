@@ -28,7 +28,7 @@ func (l *Locker) renewDue() {
 		if e.expire(); e.state != live {
 			continue
 		}
-		l.schedule.set(e, min(now+e.retryAfter(), spec.Instant(e.safe.Load())), now)
+		l.schedule.set(e, min(now+e.retryAfter(), spec.Instant(e.safe.Load())))
 		if l.validity(e.ttl) < max(4*l.timeout, time.Second) {
 			go l.renew([]*lease{e})
 		} else {
@@ -39,7 +39,7 @@ func (l *Locker) renewDue() {
 		go l.renew(together)
 	}
 	l.schedule.rings = spec.Never
-	l.schedule.ringBy(max(due, now+gatherRenewals), spec.Now())
+	l.schedule.ringBy(max(due, now+gatherRenewals))
 }
 
 func (l *Locker) renew(leases []*lease) {

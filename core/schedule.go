@@ -21,13 +21,13 @@ type schedule struct {
 func newSchedule(onDue func()) schedule { return schedule{onDue: onDue, rings: spec.Never} }
 
 // set says when a lease is due, and adds it if it is new.
-func (s *schedule) set(e *lease, due, now spec.Instant) {
+func (s *schedule) set(e *lease, due spec.Instant) {
 	if e.due = due; e.index < 0 {
 		heap.Push(&s.leases, e)
 	} else {
 		heap.Fix(&s.leases, e.index)
 	}
-	s.ringBy(due, now)
+	s.ringBy(due)
 }
 
 func (s *schedule) remove(e *lease) { heap.Remove(&s.leases, e.index) }
@@ -41,14 +41,14 @@ func (s *schedule) first() (*lease, spec.Instant) {
 }
 
 // ringBy brings the timer forward, if it would ring after due.
-func (s *schedule) ringBy(due, now spec.Instant) {
+func (s *schedule) ringBy(due spec.Instant) {
 	if due >= s.rings {
 		return
 	}
 	if s.rings = due; s.timer == nil {
-		s.timer = time.AfterFunc(due-now, s.onDue)
+		s.timer = time.AfterFunc(due-spec.Now(), s.onDue)
 	} else {
-		s.timer.Reset(due - now)
+		s.timer.Reset(due - spec.Now())
 	}
 }
 

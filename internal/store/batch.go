@@ -33,8 +33,7 @@ func (o *op) weight() int {
 // A batch is the operations that leave together, and share a deadline. It is the
 // context of their exchange. Its batcher's mutex guards it until it is over.
 type batch struct {
-	ops      []op
-	size     int // of ops, which is taken from it when it lands
+	ops      []op // once it has landed only their number counts, as the memory is used again
 	weight   int
 	deadline spec.Instant
 	sent     spec.Instant // 0 until then
@@ -56,7 +55,7 @@ func (b *batch) finish(results []Result) {
 	}
 }
 
-func (b *batch) fail(err *Error) { b.finish(slices.Repeat([]Result{failure(err)}, b.size)) }
+func (b *batch) fail(err *Error) { b.finish(slices.Repeat([]Result{failure(err)}, len(b.ops))) }
 
 func (b *batch) Deadline() (time.Time, bool) { return spec.Time(b.deadline), true }
 func (b *batch) Done() <-chan struct{}       { return b.over }

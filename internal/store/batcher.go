@@ -138,7 +138,7 @@ func (b *batcher) congested(age time.Duration) bool {
 // that are spread over three batches keep Redis at work on one while those of
 // another run; but a small batch costs more to send than that gains.
 func (b *batcher) isGood(batch *batch) bool {
-	return batch.size >= max(minGood, (b.demand()+2)/3) || batch.weight >= maxBatch/2
+	return len(batch.ops) >= max(minGood, (b.demand()+2)/3) || batch.weight >= maxBatch/2
 }
 
 // demand is the most operations that have lately been under way at once.
@@ -173,8 +173,8 @@ func (b *batcher) join(o *op, only bool) receipt {
 			time.AfterFunc(b.watchEvery(), b.watch)
 		}
 	}
-	last.ops, last.size, last.weight = append(last.ops, *o), last.size+1, last.weight+weight
-	return receipt{batch: last, index: last.size - 1}
+	last.ops, last.weight = append(last.ops, *o), last.weight+weight
+	return receipt{batch: last, index: len(last.ops) - 1}
 }
 
 // watch is the batcher's one timer, and runs for as long as any batch is not over.
@@ -249,7 +249,7 @@ func (b *batcher) next() *[]*batch {
 func (b *batcher) pop(queue *[]*batch) *batch {
 	batch := (*queue)[0]
 	if *queue = slices.Delete(*queue, 0, 1); queue == &b.backlog {
-		b.queued -= batch.size
+		b.queued -= len(batch.ops)
 	}
 	return batch
 }
@@ -257,7 +257,7 @@ func (b *batcher) pop(queue *[]*batch) *batch {
 // drop fails the first batch of a queue.
 func (b *batcher) drop(queue *[]*batch, err *Error) {
 	batch := b.pop(queue)
-	b.underWay -= batch.size
+	b.underWay -= len(batch.ops)
 	batch.fail(err)
 }
 
@@ -340,7 +340,7 @@ func (b *batcher) carry() {
 func (b *batcher) land(landed *batch, results []Result) {
 	b.now = spec.Now()
 	b.flying = slices.DeleteFunc(b.flying, func(other *batch) bool { return other == landed })
-	b.underWay, b.load = b.underWay-landed.size, b.load-landed.weight
+	b.underWay, b.load = b.underWay-len(landed.ops), b.load-landed.weight
 	if clear(landed.ops); len(b.spare) <= b.goodLanes() {
 		b.spare = append(b.spare, landed.ops[:0])
 	}

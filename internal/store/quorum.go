@@ -152,7 +152,7 @@ func (q *quorum) Do(ctx context.Context, req Request) Result {
 
 // start sends req to the members. It runs to its end whether or not anyone waits.
 func (q *quorum) start(req Request) *round {
-	r := newRound(req, len(q.members), q.spare()+1)
+	r := newRound(req, len(q.members), q.majority)
 	for _, member := range q.members {
 		member.ask(r)
 	}

@@ -11,11 +11,11 @@ import (
 // A round is one request to every member of a quorum, and their votes so far.
 type round struct {
 	Request
-	voted chan struct{}
+	majority int
+	voted    chan struct{}
 
 	mu sync.Mutex
 	tally
-	early int // how many more votes cannot settle anything, and so wake nobody
 }
 
 // A tally is what some votes come to.
@@ -32,9 +32,8 @@ type tally struct {
 	err *Error // the failure that is least like an outage
 }
 
-// newRound returns a round that takes at least so many votes to settle.
-func newRound(req Request, members, least int) *round {
-	return &round{Request: req, voted: make(chan struct{}, 1), tally: tally{pending: members, until: spec.Never}, early: least - 1}
+func newRound(req Request, members, majority int) *round {
+	return &round{Request: req, majority: majority, voted: make(chan struct{}, 1), tally: tally{pending: members, until: spec.Never}}
 }
 
 // vote takes a member's answer.
@@ -54,7 +53,7 @@ func (r *round) vote(member int, v Result) {
 	if r.Verb == Acquire {
 		r.Ticket.members[member].heard = true
 	}
-	if r.early--; r.early < 0 {
+	if r.pending < r.majority { // until then, those still to vote could decide either way
 		signal(r.voted)
 	}
 }

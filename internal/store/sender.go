@@ -83,7 +83,7 @@ func (s *sender) run(ctx context.Context, jobs []job) {
 }
 
 // try makes attempts until each job is over, or the timeout has passed. The
-// first needs no timer, as its batch has one.
+// first needs no timer, as its batch has a deadline.
 func (s *sender) try(ctx context.Context, jobs []job) {
 	deadline, over := s.attempt(ctx, jobs)
 	for pause := time.Duration(0); !over; pause = min(2*pause+time.Millisecond, 200*time.Millisecond) {
