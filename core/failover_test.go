@@ -23,6 +23,7 @@ const shortGrace = 5 * time.Second
 func (w *world) sitsOut(key string, restart func()) {
 	w.Helper()
 	holder, idle := w.warm(core.WithGracePeriod(shortGrace)), w.warm(core.WithGracePeriod(shortGrace))
+	w.inspect(idle, key) // on a cluster, it may not have reached this key's master yet
 	asked := time.Now()
 	lock := w.hold(holder, key, longTTL)
 	restart()

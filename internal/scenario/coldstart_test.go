@@ -6,6 +6,8 @@ package scenario
 import (
 	"os"
 	"path/filepath"
+	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -102,4 +104,22 @@ func TestRestartedLocalRedisWaitsForItsLockersToReturn(t *testing.T) {
 	restartEmpty(w)
 	w.hold(w.process(), key)
 	w.loses(lock)
+}
+
+// A cluster's master refuses every command for two seconds after it starts, so its
+// earlier lockers have had no more time to return than the new ones.
+func TestRestartedLocalClusterWaitsForItsLockersToReturn(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	lock := w.hold(w.process(), key, longTTL)
+	w.cluster.MasterFor(key).Restart()
+	var newcomers []*atomic.Int64
+	for range 4 {
+		newcomers = append(newcomers, w.contend(w.process()))
+		time.Sleep(25 * time.Millisecond) // so that they look at different moments
+	}
+	w.loses(lock)
+	w.until("a newcomer has the key", func() bool {
+		return slices.ContainsFunc(newcomers, func(grants *atomic.Int64) bool { return grants.Load() > 0 })
+	})
 }

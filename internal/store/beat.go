@@ -153,7 +153,7 @@ func (h *heartbeat) enforce(ctx context.Context, s *masterState) (pause, error) 
 	past.newToLocal = h.origin.first && h.lastBeat == 0 && h.isLocal()
 	if past.newToLocal && !s.hasGraceKey && s.lastFence == 0 {
 		var err error
-		if past.accompanied, err = h.accompanied(ctx, s.info); err != nil {
+		if past.accompanied, err = h.accompanied(ctx); err != nil {
 			return pause{}, err
 		}
 	}
@@ -185,13 +185,14 @@ func (h *heartbeat) isLocal() bool {
 	return h.origin.loopback || h.session.sentinel && isLoopback(h.session.remote.String())
 }
 
-// accompanied says whether another locker used this empty server before. If the
-// server may just have restarted, it first gives them a moment to come back.
-func (h *heartbeat) accompanied(ctx context.Context, info info) (bool, error) {
+// accompanied says whether another locker used this empty server before. It
+// first gives them a moment to come back, whatever the uptime: a server can start
+// long before it serves them, as a cluster's master does.
+func (h *heartbeat) accompanied(ctx context.Context) (bool, error) {
 	if h.emptyAt == 0 {
 		h.emptyAt = spec.Now()
 	}
-	if info.uptime < beatEvery && !h.Embedded && spec.Now() < h.emptyAt+resubscribeWait {
+	if !h.Embedded && spec.Now() < h.emptyAt+resubscribeWait {
 		return false, errStarting
 	}
 	others, err := h.otherInboxes(ctx, h.session)

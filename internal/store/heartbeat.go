@@ -31,7 +31,7 @@ type heartbeat struct {
 	home      uint16 // the slot that has the record
 	known     record
 	lastBeat  int64
-	emptyAt   spec.Instant // when it found a local server empty
+	emptyAt   spec.Instant // when it found this session's server local and empty
 	troubleAt spec.Instant
 	logged    struct {
 		problem     string
@@ -95,7 +95,7 @@ func (h *heartbeat) pace(v *view) (least, most time.Duration) {
 
 func (h *heartbeat) connect(ctx context.Context) {
 	s := newSession(ctx, h.options, h.Timeout)
-	h.session = s
+	h.session, h.emptyAt = s, 0
 	h.running.Go(func() {
 		<-s.ctx.Done()
 		signal(h.beatNow)

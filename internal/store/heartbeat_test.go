@@ -83,3 +83,12 @@ func TestBeatFailsWithTheServersRefusal(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestEachEmptyServerGivesEarlierLockersTheirMoment(t *testing.T) {
+	h := newHeartbeat(t, miniredis.RunT(t), true)
+	h.Embedded, h.emptyAt = false, spec.Now()-time.Hour // a beat on a former server got that far
+	h.connect(h.ctx)
+	if _, err := h.beat(); !errors.Is(err, errStarting) {
+		t.Errorf("got %v", err)
+	}
+}
