@@ -9,14 +9,20 @@
 -- quorum give it the agreed fence. The others are last, and each may have
 -- companions: further ids that ask the same of its key, and come after them all.
 --
---   KEYS  the clock; the grace key; each operation's lock; with flag L, each
---         one's line; with flag C, each one's note of a cleared mark; with
---         flag E, which the grace period in ms follows, the ledger
---   ARGV  the plan, such as "fftoo+L": for each operation its run's initial, a +
---         for each companion, and the flags; the highest fence that the caller has
---         seen here; each id; each rewrite's new value; for each other operation
---         "<verb> <a> <b> <companions> <data>"; the lease in ms of each rewrite,
---         take and extend
+-- The plan, such as "fftoo+L", has each operation's run by its initial, a + for each
+-- companion, and then the flags. Where Redis may evict, flag E is followed by the
+-- grace period in ms.
+--
+--   KEYS  the clock and the grace key
+--         LOCKS    each operation's lock
+--         LINES    with flag L, each one's line
+--         CLEARED  with flag C, each one's note of a cleared mark
+--         with flag E, the ledger
+--   ARGV  the plan, and the highest fence that the caller has seen here
+--         IDS      each operation's id, and then each companion's
+--         TERMS    for each rewrite, take and extend, its lease in ms; for each
+--                  other, "<verb> <a> <b> <companions> <data>"
+--         VALUES   each rewrite's new value
 --   Reply the clock, or "" if it did not move, when each operation simply
 --         succeeded and the takes have its last fence. Otherwise {that, the
 --         takes' fence, a list with the index, status, a and b of each id that
@@ -30,15 +36,17 @@ local FENCES = 64 -- the length of a clock while no key has a line
 local KEYS, ARGV, call, try, sub = KEYS, ARGV, redis.call, redis.pcall, string.sub
 local lastFree, lastRewrite, lastTake, lastExtend, count, idCount, withLines, withCleared, withLedger, gracePeriod, heartbeat =
   string.match(ARGV[1], '^f*()r*()t*()e*()o*()%+*()(L?)(C?)(E?)(%d*)(H?)') -- each () is the position after a run
-lastFree, lastRewrite, lastTake, lastExtend, count = lastFree - 1, lastRewrite - 1, lastTake - 1, lastExtend - 1, count - 1
+lastFree, lastRewrite, lastTake, lastExtend = lastFree - 1, lastRewrite - 1, lastTake - 1, lastExtend - 1
+count, idCount = count - 1, idCount - 1
 
--- Add an operation's index to each of these to find its key or argument.
-local LOCKS, IDS = 2, 2
+-- Operation i has the lock KEYS[LOCKS + i], the id ARGV[IDS + i], and so on. The
+-- frees come first and have no terms or values, so those lists skip them.
+local LOCKS = 2
 local LINES = withLines ~= '' and LOCKS + count
 local CLEARED = withCleared ~= '' and (LINES or LOCKS) + count
-local VALUES = IDS + idCount - 1 - lastFree
-local REQUESTS = VALUES + lastRewrite - lastExtend
-local LEASES = REQUESTS + count - lastFree
+local IDS = 2
+local TERMS = IDS + idCount - lastFree
+local VALUES = TERMS + count - lastFree
 local ledger = withLedger ~= '' and KEYS[#KEYS]
 
 -- One read serves the clock, the grace key and the frees.
@@ -95,11 +103,11 @@ if lastRewrite > lastFree then
     local value, id, new = values[i - lastFree], ARGV[IDS + i], ARGV[VALUES + i]
     if value and not (lined[i] or rewritten[id]) and sub(value, ID) == id then
       rewritten[id] = true
-      call('SET', KEYS[LOCKS + i], new, 'PX', ARGV[LEASES + i])
+      call('SET', KEYS[LOCKS + i], new, 'PX', ARGV[TERMS + i])
       if #new == #value then fence = math.max(fence, sub(new, 5, ID - 2) + 0) end -- only its fence has changed
       if ledger then
         entries[#entries + 1] = KEYS[LOCKS + i]
-        entries[#entries + 1] = string.format('%d rl1%s%s%s', now + ARGV[LEASES + i], sub(new, 4, ID - 1), #new > #value and 'done:' or '', id)
+        entries[#entries + 1] = string.format('%d rl1%s%s%s', now + ARGV[TERMS + i], sub(new, 4, ID - 1), #new > #value and 'done:' or '', id)
       end
     else
       unsettled[#unsettled + 1] = i
@@ -112,10 +120,10 @@ if lastExtend > lastTake then
   for i = lastTake + 1, lastExtend do
     local value = values[i - lastTake]
     if value and sub(value, ID) == ARGV[IDS + i] then
-      call('PEXPIRE', KEYS[LOCKS + i], ARGV[LEASES + i])
+      call('PEXPIRE', KEYS[LOCKS + i], ARGV[TERMS + i])
       if ledger then
         entries[#entries + 1] = KEYS[LOCKS + i]
-        entries[#entries + 1] = string.format('%d %s', now + ARGV[LEASES + i], value)
+        entries[#entries + 1] = string.format('%d %s', now + ARGV[TERMS + i], value)
       end
     else
       unsettled[#unsettled + 1] = i
@@ -132,11 +140,11 @@ for i = lastRewrite + 1, lastTake do
   local id = ARGV[IDS + i]
   local value = head .. id
   local free = not (paused or lined[i] or listed and listed[i - lastRewrite])
-  local set = free and try('SET', KEYS[LOCKS + i], value, 'NX', 'PX', ARGV[LEASES + i])
+  local set = free and try('SET', KEYS[LOCKS + i], value, 'NX', 'PX', ARGV[TERMS + i])
   if set and not set.err then
     if ledger then
       entries[#entries + 1] = KEYS[LOCKS + i]
-      entries[#entries + 1] = string.format('%d %s', now + ARGV[LEASES + i], value)
+      entries[#entries + 1] = string.format('%d %s', now + ARGV[TERMS + i], value)
     end
   else
     -- A mark answers a take, and so does another's hold if the take does not queue.
@@ -175,12 +183,12 @@ if #unsettled > 0 then
   for n, i in ipairs(unsettled) do
     local verb, a, b, companions, data = 'release', 0, 0, 0, ''
     if i > lastExtend then
-      verb, a, b, companions, data = string.match(ARGV[REQUESTS + i], '^(%l+) (%d+) (%-?%d+) (%d+) (.*)')
+      verb, a, b, companions, data = string.match(ARGV[TERMS + i], '^(%l+) (%d+) (%-?%d+) (%d+) (.*)')
     elseif i > lastRewrite then
-      verb, a = i > lastTake and 'renew' or 'acquire', ARGV[LEASES + i]
+      verb, a = i > lastTake and 'renew' or 'acquire', ARGV[TERMS + i]
     elseif i > lastFree then
       data = ARGV[VALUES + i]
-      verb, a, b = sub(data, ID, ID + 4) == 'done:' and 'mark' or 'adopt', ARGV[LEASES + i], sub(data, 5, ID - 2)
+      verb, a, b = sub(data, ID, ID + 4) == 'done:' and 'mark' or 'adopt', ARGV[TERMS + i], sub(data, 5, ID - 2)
     end
     groups[n] = {
       index = i, companion = companion, verb = verb, a = a + 0, b = b + 0, data = data,

@@ -178,22 +178,24 @@ func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 	for _, i := range c.members {
 		args = append(args, &ops[i].Ticket.id)
 	}
-	for n, i := range leaders {
-		if o := &ops[i]; o.run == rewrites {
-			args = append(args, rewritten(o, buf))
-		} else if o.run == others {
-			p := parameters(o)
-			args = append(args, fmt.Sprintf("%s %d %d %d %s", o.Verb, p[0], p[1], len(c.companionsOf(n)), o.Data))
-		}
-	}
 	var lease time.Duration
 	var boxed any // most leases are the same
-	for _, i := range leaders {
-		if o := &ops[i]; o.run != frees && o.run != others {
+	for n, i := range leaders {
+		switch o := &ops[i]; o.run {
+		case frees:
+		case others:
+			p := parameters(o)
+			args = append(args, fmt.Sprintf("%s %d %d %d %s", o.Verb, p[0], p[1], len(c.companionsOf(n)), o.Data))
+		default:
 			if o.Lease != lease || boxed == nil {
 				lease, boxed = o.Lease, strconv.FormatInt(millis(o.Lease), 10)
 			}
 			args = append(args, boxed)
+		}
+	}
+	for _, i := range leaders {
+		if o := &ops[i]; o.run == rewrites {
+			args = append(args, rewritten(o, buf))
 		}
 	}
 	return batchScript, args
