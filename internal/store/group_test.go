@@ -165,3 +165,24 @@ func TestCompanionsBehindAMarkAllGetItsFenceAndResult(t *testing.T) {
 		}
 	}
 }
+
+// Every list of a call's arguments is in use, and no two are of the same length.
+func TestOneCallServesEveryRunBesideAGroup(t *testing.T) {
+	s := newScripted(t)
+	own := func(key string) *Ticket { return s.NewTicket(key, Terms{Limit: 1}) }
+	freed, marked, renewed, readers := own("freed"), own("marked"), own("renewed"), s.tickets(3, Terms{Limit: Readers})
+	fence := s.all(Acquire, freed, marked, renewed)[0].Number
+	s.expect(s.batch(
+		Request{Verb: Acquire, Ticket: readers[0]},
+		Request{Verb: Renew, Ticket: renewed, Fence: fence},
+		Request{Verb: Acquire, Ticket: readers[1]},
+		Request{Verb: Acquire, Ticket: own("taken")},
+		Request{Verb: Mark, Ticket: marked, Fence: fence, Data: "its result"},
+		Request{Verb: Release, Ticket: freed, Fence: fence},
+		Request{Verb: Acquire, Ticket: readers[2]},
+	), "ok ok ok ok ok ok ok")
+	results := s.all(Acquire, own("freed"), own("taken"), own("k"), own("marked"))
+	if s.expect(results, "ok busy busy done"); results[3].Data != "its result" {
+		t.Errorf("the mark has %q", results[3].Data)
+	}
+}
