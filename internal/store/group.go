@@ -35,7 +35,7 @@ func (c *batchCall) arrange(ops []op) (leaders []int) {
 	leaders = c.members[:0]
 	for len(sorted) > 0 {
 		size := 1
-		for size < min(len(sorted), maxGroup) && asksTheSame(&ops[sorted[0]], &ops[sorted[size]]) {
+		for size < min(len(sorted), maxGroup) && mayJoin(&ops[sorted[size]], sorted[:size], ops) {
 			size++
 		}
 		leaders, c.companions, sorted = append(leaders, sorted[0]), append(c.companions, sorted[1:size]), sorted[size:]
@@ -50,6 +50,12 @@ func (c *batchCall) companionsOf(n int) []int {
 		return nil
 	}
 	return c.companions[n]
+}
+
+// mayJoin says whether o can be the group's next companion. A retry can share a batch
+// with the attempt before it, and line.lua would count their ticket as two holders.
+func mayJoin(o *op, group []int, ops []op) bool {
+	return asksTheSame(&ops[group[0]], o) && !slices.ContainsFunc(group, func(i int) bool { return ops[i].Ticket == o.Ticket })
 }
 
 func asksTheSame(a, b *op) bool {

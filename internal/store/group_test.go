@@ -186,3 +186,17 @@ func TestOneCallServesEveryRunBesideAGroup(t *testing.T) {
 		t.Errorf("the mark has %q", results[3].Data)
 	}
 }
+
+func TestRequestThatComesTwiceInOneCallCountsOnce(t *testing.T) {
+	for _, limit := range []int{Readers, 2} {
+		s := newScripted(t)
+		tickets := s.tickets(2, Terms{Limit: limit})
+		x, y := tickets[0], tickets[1]
+		s.expect(s.all(Acquire, x, x, y, x), "ok ok ok ok")
+		s.expect(s.all(Release, x, x), "ok lost")
+		s.expect(s.all(Acquire, s.NewTicket("k", Terms{Limit: 1})), "busy")
+		if s.expect(s.all(Release, y, x, y), "ok lost lost"); s.server.Exists("lock:k") {
+			t.Error("the key is held, with no holder left")
+		}
+	}
+}

@@ -1,10 +1,10 @@
 -- The contended path. The Go code puts this file in front of batch.lua.
 --
 -- settle applies groups of operations, and each may run twice or late without harm.
--- A group is a list of ids that have the same terms, and ask the same of one key. It
--- also has the index of its first id, and the index that its companions follow; the
--- verb, and its parameters a, b and data; and the names of the lock and, if they are
--- declared, of its line and its note of a cleared mark.
+-- A group is a list of distinct ids that have the same terms, and ask the same of one
+-- key. It also has the index of its first id, and the index that its companions follow;
+-- the verb, and its parameters a, b and data; and the names of the lock and, if they
+-- are declared, of its line and its note of a cleared mark.
 --
 --   replies     gets the answers, as batch.lua describes them
 --   clock       the clock's name
