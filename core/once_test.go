@@ -127,6 +127,10 @@ func TestQuorumForgetsAMarkThatWasClearedWithANodeAway(t *testing.T) {
 
 	proxy.Cut()
 	w.is(l.Revoke(background, "k", lock.Fence()), nil)
+	lock = w.hold(l, "k", once) // it also misses a second mark, and the end of that
+	lock.Succeed()
+	w.is(lock.Release(), nil)
+	w.is(l.Revoke(background, "k", lock.Fence()), nil)
 	proxy.CloseConns()
 	proxy.Heal()
 	if servers[2].Client().Exists(background, w.prefix+"k").Val() != 1 {

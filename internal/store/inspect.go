@@ -29,7 +29,7 @@ type State struct {
 	Key     string
 	Waiters int
 	Holders []Holder // by fence
-	cleared string   // on a node of a quorum: the id of a mark that was revoked
+	cleared Holder   // on a node of a quorum: the newest mark that was revoked
 }
 
 // Holder is a grant, a mark, a parked key or a foreign value.
@@ -49,7 +49,7 @@ func decodeState(waiters, holders any) *State {
 		id := strings.SplitN(h.id, " ", 6)
 		switch {
 		case h.State == stateCleared:
-			state.cleared = h.id
+			state.cleared = h
 			continue
 		case len(id) == 6:
 			h.Limit, _ = strconv.Atoi(id[1])

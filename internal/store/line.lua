@@ -347,11 +347,14 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       end
       return 'ok'
 
-    -- clear removes the mark of the id in data from a node of a quorum, and notes
-    -- that for a ms, as a node that is away still has the mark.
+    -- clear removes from a node of a quorum the mark of the id in data, whose fence is
+    -- b, or an older one. It notes the newest for a ms, as a node that is away still
+    -- has the mark.
     elseif verb == 'clear' then
-      if key.state == 'done' and key.owner == op.data then admit(key, true) end
-      if key.state ~= 'done' then call('SET', op.cleared, op.data, 'PX', format('%d', op.a)) end
+      if key.state == 'done' and (key.owner == op.data or key.fence + 0 <= op.b) then admit(key, true) end
+      local note = call('GET', op.cleared) or ''
+      if op.b >= (match(note, '^(%d+) ') or 0) + 0 then note = format('%d ', op.b) .. op.data end
+      call('SET', op.cleared, note, 'PX', format('%d', math.max(op.a, call('PTTL', op.cleared))))
       return 'ok'
     end
 
@@ -371,7 +374,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       describe(sub(key.value, 1, 4) == 'rl1:' and not key.shared and 'malformed' or 'foreign', '', 0, endOf(key) - now)
     end
     local cleared = op.cleared and call('GET', op.cleared)
-    if cleared then describe('cleared', cleared, 0, 0) end
+    if cleared then describe('cleared', cleared, (match(cleared, '^(%d+) ') or 0) + 0, 0) end
     return 'ok', line(key, 'ZCOUNT', '-inf', '(-2e15') or 0, list
   end
 

@@ -176,7 +176,10 @@ func (q *quorum) acquire(ctx context.Context, r *round, deadline spec.Instant) R
 	if marked && votes.of(Done) < q.majority {
 		ctx, cancel := context.WithDeadline(ctx, spec.Time(deadline))
 		defer cancel()
-		standing, marked = q.standingMark(ctx, r.Ticket, standing)
+		var err error
+		if standing, marked, err = q.standingMark(ctx, r.Ticket); err != nil { // no Outage, as the work must not fail open
+			return failure(errorf(Delay, "a minority of the quorum says that the work is done, which may have been revoked since: %w", err))
+		}
 	}
 	switch {
 	case marked && standing > votes.mark.fence && votes.mark.data != "": // the result is that of a revoked mark

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 
 	"github.com/routelock/routelock/internal/spec"
 )
@@ -37,32 +38,44 @@ type holderCopy struct {
 	Holder
 }
 
-// holders returns the copies of each holder that counts: a grant that a
-// majority may have, or a mark that anyone has and nobody knows to be revoked.
+// isRevoked says whether a member knows that this mark was revoked, or a newer one.
+func (o memberStates) isRevoked(mark Holder) bool {
+	return slices.ContainsFunc(o, func(s *State) bool {
+		return s != nil && s.cleared.id != "" && (mark.Fence <= s.cleared.Fence || strings.HasSuffix(s.cleared.id, mark.id))
+	})
+}
+
+// holders returns the copies of each holder that counts. That is the newest mark that
+// a majority has, or that anyone has and nobody knows to be revoked. Or else it is
+// each grant that a majority may have.
 func (o memberStates) holders(majority int) (counted [][]holderCopy) {
 	type grant struct {
 		id   string
 		done bool
 	}
-	seen, cleared := map[grant][]holderCopy{}, map[string]bool{}
+	seen, silent := map[grant][]holderCopy{}, 0
 	for member, state := range o {
 		if state == nil {
-			majority--
+			silent++
 			continue
 		}
-		cleared[state.cleared] = true
 		for _, h := range state.Holders {
 			g := grant{h.id, h.State == StateDone}
 			seen[g] = append(seen[g], holderCopy{member, h})
 		}
 	}
+	var mark []holderCopy
 	for g, copies := range seen {
-		if g.done && !cleared[g.id] {
-			return [][]holderCopy{copies}
-		}
-		if !g.done && len(copies) >= majority {
+		switch {
+		case !g.done && len(copies)+silent >= majority:
 			counted = append(counted, copies)
+		case !g.done, len(copies) < majority && o.isRevoked(copies[0].Holder):
+		case mark == nil || copies[0].Fence > mark[0].Fence:
+			mark = copies
 		}
+	}
+	if mark != nil {
+		return [][]holderCopy{mark}
 	}
 	return counted
 }
@@ -96,27 +109,27 @@ func (q *quorum) Inspect(ctx context.Context, keys ...string) ([]State, error) {
 	return states, nil
 }
 
-// standingMark returns the fence of the key's mark, after a minority has told of one
-// with this fence. If it was revoked while they were away, they are told now.
-func (q *quorum) standingMark(ctx context.Context, t *Ticket, told int64) (fence int64, marked bool) {
+// standingMark returns the fence of the key's mark, after a minority has told of one.
+// If that was revoked while they were away, they are told now.
+func (q *quorum) standingMark(ctx context.Context, t *Ticket) (fence int64, marked bool, _ error) {
 	key := t.lock[len(q.prefix):]
 	all, err := q.inspectAll(ctx, []string{key})
 	if err != nil {
-		return told, true
+		return 0, false, err
 	}
 	if state, _ := all[0].merge(key, q.majority); len(state.Holders) > 0 && state.Holders[0].State == StateDone {
-		return state.Holders[0].Fence, true
+		return state.Holders[0].Fence, true, nil
 	}
 	for member, state := range all[0] {
 		if state != nil && len(state.Holders) > 0 && state.Holders[0].State == StateDone {
 			_ = q.clear(ctx, q.members[member], key, state.Holders[0]) // or else the next caller does
 		}
 	}
-	return 0, false
+	return 0, false, nil
 }
 
 func (q *quorum) clear(ctx context.Context, member *member, key string, mark Holder) error {
-	req := Request{Verb: clearMark, Ticket: member.NewTicket(key, Terms{Limit: 1}), Lease: max(mark.Left, 0) + q.Timeout, Data: mark.id}
+	req := Request{Verb: clearMark, Ticket: member.NewTicket(key, Terms{Limit: 1}), Lease: max(mark.Left, 0) + q.Timeout, Fence: mark.Fence, Data: mark.id}
 	if result := member.Do(ctx, req); result.Err != nil {
 		return result.Err
 	}

@@ -1,6 +1,8 @@
 package store
 
 import (
+	"fmt"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -64,5 +66,49 @@ func TestQuorumNeverReplaysTheResultOfAnOlderMark(t *testing.T) {
 				t.Errorf("%+v: got %+v", c, got)
 			}
 		})
+	}
+}
+
+func TestMinoritysMarkIsNoAnswerUntilAMajoritySaysThatItStands(t *testing.T) {
+	stale := Result{Status: Done, Number: 1, Data: "revoked"}
+	for name, others := range map[string]Result{"are slow": {Number: 5}, "are down": notReached} {
+		synctest.Test(t, func(t *testing.T) {
+			q := newFakeQuorum(t, func(member int, o op) Result {
+				switch time.Sleep(600 * time.Millisecond); {
+				case o.Verb == inspect:
+					return Result{state: new(State)}
+				case member == 2:
+					return stale
+				}
+				return others
+			})
+			if got := acquireOnce(t, q); got.Status != Failed || got.Err.Kind != Delay {
+				t.Errorf("the others %s: got %+v", name, got)
+			}
+		})
+	}
+}
+
+func TestWhichMarkStands(t *testing.T) {
+	older, newer := Holder{State: StateDone, Fence: 1, id: "a.1"}, Holder{State: StateDone, Fence: 2, id: "a.2"}
+	has := func(mark Holder) *State { return &State{Holders: []Holder{mark}} }
+	revoked := func(mark Holder) *State {
+		return &State{cleared: Holder{Fence: mark.Fence, id: fmt.Sprint(mark.Fence, " ", mark.id)}}
+	}
+	for name, c := range map[string]struct {
+		states memberStates
+		want   []Holder
+	}{
+		"one member's":                       {memberStates{has(older), {}, nil}, []Holder{older}},
+		"the newer of two":                   {memberStates{has(older), has(newer), {}}, []Holder{newer}},
+		"not a revoked one":                  {memberStates{has(older), revoked(older), nil}, nil},
+		"not that, under another fence":      {memberStates{has(Holder{State: StateDone, Fence: 9, id: older.id}), revoked(older), nil}, nil},
+		"not one from before a revoked one":  {memberStates{has(older), revoked(newer), nil}, nil},
+		"one from after a revoked one":       {memberStates{has(newer), revoked(older), nil}, []Holder{newer}},
+		"a late one that reached a majority": {memberStates{has(older), has(older), revoked(newer)}, []Holder{older}},
+	} {
+		if got, _ := c.states.merge("k", 2); !slices.Equal(got.Holders, c.want) {
+			t.Errorf("%s: got %+v", name, got.Holders)
+		}
 	}
 }

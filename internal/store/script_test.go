@@ -135,3 +135,22 @@ func TestEvictedMarkComesBackWithoutItsResult(t *testing.T) {
 		}
 	}
 }
+
+func TestNoteOfAClearedMarkKeepsTheNewestFenceAndTheLongestLife(t *testing.T) {
+	s := newScripted(t)
+	forget := func(fence int64, life time.Duration) {
+		s.send([]op{newOp(Request{Verb: clearMark, Ticket: s.NewTicket("k", Terms{Limit: 1}), Lease: life, Fence: fence, Data: "an id"})})
+	}
+	holder := s.NewTicket("k", Terms{Limit: 1})
+	fence := s.all(Acquire, holder)[0].Number
+	s.batch(Request{Verb: Mark, Ticket: holder, Fence: fence})
+	if forget(fence-1, time.Hour); !s.server.Exists("lock:k") {
+		t.Error("a newer mark was cleared")
+	}
+	forget(fence+1, time.Minute)
+	forget(fence-2, time.Second)
+	state := s.all(inspect, s.NewTicket("k", Terms{Limit: 1, Once: true}))[0].state
+	if life := s.server.TTL("lock:%rl:cleared:k"); len(state.Holders) > 0 || state.cleared.Fence != fence+1 || life != time.Hour {
+		t.Errorf("%+v for %v, after a mark with fence %d", state, life, fence)
+	}
+}
