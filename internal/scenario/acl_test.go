@@ -102,3 +102,18 @@ func TestCallerThatGivesUpStartsNoGracePeriod(t *testing.T) {
 		}
 	})
 }
+
+// The holder is connected, but has no subscription to show for it.
+func TestFlushedLocalRedisIsNotFreshForAUserWithoutChannels(t *testing.T) {
+	each(t, map[string]string{"no channels": "~* +@all", "cannot list them": "~* &* +@all -pubsub"}, func(t *testing.T, rules string) {
+		w := single.world(t)
+		w.grace = shortGrace
+		start := w.confine(rules)
+		first := start()
+		w.must(w.probe(first)) // it waits longer, but is not refused
+		w.hold(first, key, longTTL)
+		time.Sleep(100 * time.Millisecond) // its next beat is now far off
+		flush(w)
+		w.hold(start(), key)
+	})
+}

@@ -183,3 +183,26 @@ func TestReplicaThatFallsSilentIsLeftBehind(t *testing.T) {
 		})
 	})
 }
+
+// A master's record is in its last slot, and an idle locker does not learn of a new last one.
+func TestNewProcessFindsAPromotedMastersRecordAfterAReshard(t *testing.T) {
+	const inSlot8191, inSlot8192 = "{42163}", "{8209}"
+	each(t, map[string]string{"it loses its last slot": inSlot8191, "it gains the next": inSlot8192}, func(t *testing.T, moved string) {
+		w := clusterWith("two masters", 2, 1).world(t)
+		w.remote, w.grace = true, shortGrace
+		running, old := w.serving(w.process()), w.cluster.MasterFor(key)
+		w.do(old.ReplicasAmong(w.servers), "cluster", "failover")
+		w.cluster.AwaitFailover(key, old)
+		w.cluster.Settle()
+		w.serving(running)
+		w.eventually(func() error { return running.Ready(background) })
+		w.cluster.Migrate(moved)
+		master := w.cluster.MasterFor(key).Client()
+		w.until("the master has a record", func() bool { return len(master.Keys(background, "*master").Val()) > 0 })
+
+		next := w.serving(w.process())
+		if lines := next.log.lines("may have lost"); len(lines) > 0 {
+			w.Errorf("a needless pause: %s", lines)
+		}
+	})
+}

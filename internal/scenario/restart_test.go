@@ -4,6 +4,7 @@ package scenario
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -168,6 +169,22 @@ func TestPauseTravelsWithItsSlot(t *testing.T) {
 	w.pauses(running)
 	w.cluster.Migrate(redisKey)
 	w.hold(w.process(), key)
+}
+
+func TestPauseFollowsAGraceKeyThatHasLeftAheadOfItsSlot(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	holder, running := w.process(), w.serving(w.process())
+	w.hold(holder, key, longTTL)
+	migration := w.cluster.BeginMigration(redisKey)
+	source := migration.From.Client()
+	inSlot := source.ClusterGetKeysInSlot(background, w.cluster.Slot(redisKey), 100).Val()
+	migration.MoveKeys(slices.DeleteFunc(inSlot, func(name string) bool { return name == redisKey })...)
+	holder.cutOff()
+	w.must(source.FlushAll(background).Err())
+	w.until("the source is paused", func() bool { return mentions(running.Ready(background), paused) })
+	migration.Finish()
+	w.hold(running, key)
 }
 
 // The first release records its pause under this key.

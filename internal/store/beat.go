@@ -64,7 +64,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	if found.lastFence < seen {
 		h.rolledBack.Store(true) // it stays set until the pause is in Redis
 	}
-	s := h.stateOf(found, info)
+	s := h.stateOf(ctx, found, info)
 
 	p, err := h.enforce(ctx, &s)
 	if err != nil {
@@ -91,7 +91,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		if tries > 10 {
 			return nil, errAgain
 		}
-		s.record, suspect = h.stateOf(found, info).record, false // another locker wrote first
+		s.record, suspect = h.stateOf(ctx, found, info).record, false // another locker wrote first
 	}
 	h.known, h.lastBeat = found.record, max(found.now, h.lastBeat)
 	h.report(roundTrip, nil)
@@ -133,17 +133,15 @@ func (h *heartbeat) callRecord(ctx context.Context, home uint16, change ...any) 
 	if end, err := strconv.ParseInt(text(field(reply, 2)), 10, 64); err == nil {
 		r.graceEnd, r.hasGraceKey = end, true
 	}
-	if json.Unmarshal([]byte(r.encoded), &r.record) != nil {
-		r.record = record{}
-	}
+	r.record = parseRecord(r.encoded)
 	return r, nil
 }
 
 // stateOf completes a reading.
-func (h *heartbeat) stateOf(found reading, info info) masterState {
+func (h *heartbeat) stateOf(ctx context.Context, found reading, info info) masterState {
 	s := found.masterState
 	s.info = info
-	s.record = h.recall(s, h.known)
+	s.record = h.recall(ctx, h.session, s, h.known)
 	return s
 }
 
@@ -189,14 +187,17 @@ func (h *heartbeat) isLocal() bool {
 // first gives them a moment to come back, whatever the uptime: a server can start
 // long before it serves them, as a cluster's master does.
 func (h *heartbeat) accompanied(ctx context.Context) (bool, error) {
-	if h.emptyAt == 0 {
-		h.emptyAt = spec.Now()
+	if h.starts == 0 {
+		h.starts = spec.Now() + resubscribeWait
+		if !h.Embedded && !h.seesSubscriptions(ctx, h.session) {
+			h.starts += beatEvery // they show themselves only by the pause that their next beat writes
+		}
 	}
-	if !h.Embedded && spec.Now() < h.emptyAt+resubscribeWait {
+	if !h.Embedded && spec.Now() < h.starts {
 		return false, errStarting
 	}
-	others, err := h.otherInboxes(ctx, h.session)
-	if err != nil || !others {
+	others, err := h.session.channels(ctx, h.inboxes())
+	if len(others) == 0 {
 		return false, err
 	}
 	// One that is just as new subscribes only after it has written the grace key.

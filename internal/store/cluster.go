@@ -28,7 +28,7 @@ var (
 // since reading it can block.
 type cluster struct {
 	*env
-	client  *redis.ClusterClient // the locker's own, used only for the map
+	client  *redis.ClusterClient // the locker's own, used for the map, and to follow a migrating slot
 	slots   atomic.Pointer[slotMap]
 	mapped  chan struct{} // closed after the first attempt to read the map
 	remap   chan struct{}

@@ -16,6 +16,8 @@ const (
 	// resubscribeWait is how long the lockers that used a local server before it
 	// restarted have to show themselves.
 	resubscribeWait = 200 * time.Millisecond
+	// longestStart is ample for that, even where they take a beat longer as they cannot subscribe.
+	longestStart = beatEvery + 2*resubscribeWait
 	// replicaProbe is how long an unknown replica has to show itself without INFO.
 	replicaProbe = 50 * time.Millisecond
 )
@@ -31,7 +33,7 @@ type heartbeat struct {
 	home      uint16 // the slot that has the record
 	known     record
 	lastBeat  int64
-	emptyAt   spec.Instant // when it found this session's server local and empty
+	starts    spec.Instant // when it stops waiting for this session's server's earlier lockers
 	troubleAt spec.Instant
 	logged    struct {
 		problem     string
@@ -59,7 +61,7 @@ func (h *heartbeat) run(ctx context.Context) {
 		case v.err == nil:
 			backoff = hurriedBeat
 		case v.err == errStarting:
-			least, most = 0, h.emptyAt+resubscribeWait-spec.Now()
+			least, most = min(h.starts-spec.Now(), hurriedBeat), h.starts-spec.Now()
 		case v.err.Kind == Outage: // its other connections may be dead too
 			h.session.end()
 		default: // Redis said no, and will probably do so again
@@ -95,7 +97,7 @@ func (h *heartbeat) pace(v *view) (least, most time.Duration) {
 
 func (h *heartbeat) connect(ctx context.Context) {
 	s := newSession(ctx, h.options, h.Timeout)
-	h.session, h.emptyAt = s, 0
+	h.session, h.starts = s, 0
 	h.running.Go(func() {
 		<-s.ctx.Done()
 		signal(h.beatNow)

@@ -86,7 +86,7 @@ func TestBeatFailsWithTheServersRefusal(t *testing.T) {
 
 func TestEachEmptyServerGivesEarlierLockersTheirMoment(t *testing.T) {
 	h := newHeartbeat(t, miniredis.RunT(t), true)
-	h.Embedded, h.emptyAt = false, spec.Now()-time.Hour // a beat on a former server got that far
+	h.Embedded, h.starts = false, spec.Now() // a beat on a former server got that far
 	h.connect(h.ctx)
 	if _, err := h.beat(); !errors.Is(err, errStarting) {
 		t.Errorf("got %v", err)

@@ -107,11 +107,26 @@ func (n *node) deliver(s *session, message *redis.Message) {
 // literal matches the start of a text that is the same in any glob pattern.
 var literal = regexp.MustCompile(`^[\w:/.% -]*`)
 
-// otherInboxes says whether another locker with this prefix is subscribed.
-func (n *node) otherInboxes(ctx context.Context, s *session) (bool, error) {
-	channels, err := s.client.PubSubChannels(ctx, literal.FindString(n.inboxes())+"*").Result()
+// channels returns those that have a subscriber and start with prefix.
+func (s *session) channels(ctx context.Context, prefix string) ([]string, error) {
+	channels, err := s.client.PubSubChannels(ctx, literal.FindString(prefix)+"*").Result()
 	if err != nil && !isAnswer(err) {
-		return false, err
+		return nil, err
 	}
-	return slices.ContainsFunc(channels, func(channel string) bool { return strings.HasPrefix(channel, n.inboxes()) }), nil
+	return slices.DeleteFunc(channels, func(channel string) bool { return !strings.HasPrefix(channel, prefix) }), nil
+}
+
+// seesSubscriptions says whether another locker's inbox would be among the channels.
+// An ACL or a proxy can refuse a subscription, or hide it.
+func (n *node) seesSubscriptions(ctx context.Context, s *session) bool {
+	ctx, cancel := context.WithTimeout(ctx, resubscribeWait)
+	defer cancel()
+	trial := n.prefix + spec.Reserved + "trial:" + n.locker
+	sub := s.client.Subscribe(ctx, trial)
+	defer sub.Close()
+	if _, err := sub.ReceiveTimeout(ctx, resubscribeWait); err != nil {
+		return false
+	}
+	seen, _ := s.channels(ctx, trial)
+	return len(seen) > 0
 }

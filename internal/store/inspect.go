@@ -145,7 +145,7 @@ func (s *sender) scan(ctx context.Context, prefix string) iter.Seq2[[]string, er
 }
 
 func (n *node) scan(ctx context.Context, prefix string, cursor uint64) (keys []string, next uint64, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, n.Timeout+resubscribeWait)
+	ctx, cancel := context.WithTimeout(ctx, n.Timeout+longestStart)
 	defer cancel()
 	v, failure := n.current(ctx)
 	for failure == errStarting && sleep(ctx, resubscribeWait/10, nil) {

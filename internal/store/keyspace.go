@@ -16,7 +16,7 @@ type keyspace interface {
 	// checkRedirection returns an error if the server should never send a command elsewhere.
 	checkRedirection(err error) error
 	// recall returns the record to go by, of the one found and the last one known.
-	recall(found masterState, known record) record
+	recall(ctx context.Context, s *session, found masterState, known record) record
 	// spread sets the grace keys of all but the home slot: each, or those that are missing.
 	spread(ctx context.Context, s *session, home uint16, value int64, overwrite bool) error
 	// elects says whether other masters can promote this one's replica.
@@ -40,10 +40,13 @@ func (wholeServer) checkRedirection(err error) error {
 	return errorf(Refusal, "the server is a node of a cluster: use redis.NewClusterClient: %w", err)
 }
 
+func (wholeServer) recall(_ context.Context, _ *session, found masterState, _ record) record {
+	return found.record
+}
+
 func (wholeServer) owns(string) bool                                            { return true }
 func (wholeServer) homes() []uint16                                             { return []uint16{0} }
 func (wholeServer) check(context.Context, *session) error                       { return nil }
-func (wholeServer) recall(found masterState, _ record) record                   { return found.record }
 func (wholeServer) spread(context.Context, *session, uint16, int64, bool) error { return nil }
 func (wholeServer) elects() bool                                                { return false }
 func (wholeServer) isNamed(context.Context, *session, uint16) bool              { return false }

@@ -223,7 +223,7 @@ func (n *node) vet(ctx context.Context, ops []op, results []Result, s *session, 
 
 // ready asks the master afresh, and returns why it cannot grant, or nil.
 func (n *node) ready(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, n.Timeout+2*resubscribeWait)
+	ctx, cancel := context.WithTimeout(ctx, n.Timeout+longestStart)
 	defer cancel()
 	v, err := n.view.Load(), (*Error)(nil)
 	for asked := false; err == nil && (v.err == errStarting || !asked && (v.err == nil || v.err.Kind == Outage)); asked = true {

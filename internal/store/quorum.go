@@ -131,7 +131,7 @@ func (q *quorum) Do(ctx context.Context, req Request) Result {
 		return q.agree(ctx, q.start(req), deadline)
 	}
 	if !q.served.Load() {
-		deadline += 2 * resubscribeWait
+		deadline += longestStart
 	}
 	// First a majority grants, each with a fence of its own. Then they adopt the
 	// highest. Any later majority shares a member with this one, and so gives a

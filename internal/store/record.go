@@ -1,6 +1,7 @@
 package store
 
 import (
+	"encoding/json"
 	"slices"
 	"time"
 
@@ -43,6 +44,14 @@ type record struct {
 	// Sentinels is the most that have been heard at once. Without it, a locker on
 	// the small side of a split would hear one of one.
 	Sentinels int `json:"sentinels,omitempty"`
+}
+
+// parseRecord returns no record for a text that is not one.
+func parseRecord(encoded string) (r record) {
+	if encoded == "" || json.Unmarshal([]byte(encoded), &r) != nil {
+		return record{}
+	}
+	return r
 }
 
 // describes says whether the record was written under this master. A stream also

@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"iter"
 	"maps"
 	"slices"
 	"sync/atomic"
@@ -49,12 +50,62 @@ func (s *shard) checkRedirection(error) error { return nil }
 func (s *shard) elects() bool                 { return true }
 
 // recall lets the known record stand in while slots move, as the home slot may then
-// have no record of this master, or an old one.
-func (s *shard) recall(found masterState, known record) record {
-	if found.hasGraceKey && known.describes(found.info) && (!found.record.describes(found.info) || found.record.Beat < known.Beat) {
+// have no record of this master, or an old one. A locker that knows none searches.
+func (s *shard) recall(ctx context.Context, session *session, found masterState, known record) record {
+	if !found.hasGraceKey {
+		return found.record
+	}
+	if known.Beat == 0 && !found.record.describes(found.info) {
+		known = s.search(ctx, session, found.info)
+	}
+	if known.describes(found.info) && (!found.record.describes(found.info) || found.record.Beat < known.Beat) {
 		return known
 	}
 	return found.record
+}
+
+// search returns the newest record of this master in any of its slots. To miss it
+// costs a pause at worst, so errors are ignored.
+func (s *shard) search(ctx context.Context, session *session, info info) (newest record) {
+	slots := s.cluster.slots.Load()
+	cmds := s.pipeSlots(ctx, session, func(pipe redis.Pipeliner, slot uint16) {
+		if s.mayHave(slots, session, slot) {
+			pipe.Get(ctx, s.cluster.own(slot, "master"))
+		}
+	})
+	for cmd := range cmds {
+		if r := parseRecord(cmd.(*redis.StringCmd).Val()); r.describes(info) && r.Beat > newest.Beat {
+			newest = r
+		}
+	}
+	return newest
+}
+
+// mayHave says whether the map has the slot on this master, or does not know the master yet.
+func (s *shard) mayHave(slots *slotMap, session *session, slot uint16) bool {
+	return slots.bySlot[slot] == s.node.Load() || slots.byAddr[session.client.Options().Addr] == nil
+}
+
+// pipeSlots lets add give a command for each slot, and yields them as they are
+// answered. There are none if the prefix pins all keys to the home slot.
+func (s *shard) pipeSlots(ctx context.Context, session *session, add func(redis.Pipeliner, uint16)) iter.Seq[redis.Cmder] {
+	return func(yield func(redis.Cmder) bool) {
+		if _, pinned := s.cluster.pinned(); pinned {
+			return
+		}
+		pipe := session.client.Pipeline()
+		for slot := range uint16(slotCount) {
+			if add(pipe, slot); pipe.Len() < 2048 && slot < slotCount-1 {
+				continue
+			}
+			cmds, _ := pipe.Exec(ctx) // each command keeps its error
+			for _, cmd := range cmds {
+				if !yield(cmd) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // isNamed asks each master whose the slot is. A master that is cut off does stop by
@@ -90,26 +141,24 @@ func (s *shard) isNamed(ctx context.Context, own *session, slot uint16) bool {
 // The map can be wrong just when a node has restarted, so a pause is offered for
 // every slot, and Redis refuses those that are elsewhere.
 func (s *shard) spread(ctx context.Context, session *session, home uint16, value int64, overwrite bool) error {
-	if _, pinned := s.cluster.pinned(); pinned {
-		return nil
-	}
-	slots, pipe := s.cluster.slots.Load(), session.client.Pipeline()
-	for slot := range uint16(slotCount) {
+	slots := s.cluster.slots.Load()
+	cmds := s.pipeSlots(ctx, session, func(pipe redis.Pipeliner, slot uint16) {
 		switch key := s.cluster.own(slot, "grace"); {
 		case slot == home:
 		case overwrite:
 			pipe.Set(ctx, key, value, 0)
-		case slots.err != nil || slots.bySlot[slot] == s.node.Load() || slots.byAddr[session.client.Options().Addr] == nil:
+		case s.mayHave(slots, session, slot):
 			pipe.SetNX(ctx, key, value, 0)
 		}
-		if pipe.Len() < 2048 && slot < slotCount-1 {
-			continue
+	})
+	for cmd := range cmds {
+		err := cmd.Err()
+		if _, ask := redis.IsAskError(err); ask && overwrite {
+			// The slot is migrating, and its grace key may have left ahead of a lock that is lost.
+			err = s.cluster.client.Do(ctx, cmd.Args()...).Err()
 		}
-		cmds, _ := pipe.Exec(ctx) // each command keeps its error
-		for _, cmd := range cmds {
-			if err := cmd.Err(); err != nil && !isRedirection(err) && !redis.HasErrorPrefix(err, "CLUSTERDOWN Hash slot not served") {
-				return err
-			}
+		if err != nil && !isRedirection(err) && !redis.HasErrorPrefix(err, "CLUSTERDOWN Hash slot not served") {
+			return err
 		}
 	}
 	return nil
