@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/routelock/routelock/core"
+	"github.com/routelock/routelock/internal/redistest"
 )
 
 // restartEmpty returns once Redis serves again, which takes a cluster's node two seconds.
@@ -185,6 +186,18 @@ func TestPauseFollowsAGraceKeyThatHasLeftAheadOfItsSlot(t *testing.T) {
 	w.until("the source is paused", func() bool { return mentions(running.Ready(background), paused) })
 	migration.Finish()
 	w.hold(running, key)
+}
+
+func TestMigrationToAMasterOutOfReachProlongsNoPause(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	p := w.process()
+	w.eventually(func() error { return p.Ready(background) })
+	const neighbour = "{b}" // in a lower slot of the same master
+	migration := w.cluster.BeginMigration(redisKey)
+	p.cutOff(slices.DeleteFunc(w.cluster.Masters(), func(s *redistest.Server) bool { return s == migration.To })...)
+	w.must(w.cluster.MasterFor(neighbour).Client().FlushAll(background).Err())
+	w.hold(p, neighbour)
 }
 
 // The first release records its pause under this key.

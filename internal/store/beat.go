@@ -190,8 +190,9 @@ func (h *heartbeat) accompanied(ctx context.Context) (bool, error) {
 	if h.starts == 0 {
 		h.starts = spec.Now() + resubscribeWait
 		if !h.Embedded && !h.seesSubscriptions(ctx, h.session) {
-			h.starts += beatEvery // they show themselves only by the pause that their next beat writes
+			h.starts += 2 * beatEvery // they show themselves only by the pause that their next beat writes
 		}
+		h.lastStart.Store(int64(h.starts))
 	}
 	if !h.Embedded && spec.Now() < h.starts {
 		return false, errStarting

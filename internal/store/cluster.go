@@ -116,6 +116,18 @@ func (c *cluster) refresh() {
 	c.current = shards
 }
 
+// forward repeats a pause's write wherever its slot now is. That master may be out
+// of reach, which must not fail the heartbeat of the one that is paused.
+func (c *cluster) forward(write redis.Cmder) {
+	ctx, cancel := context.WithTimeout(c.ctx, c.Grace)
+	defer cancel()
+	for c.client.Do(ctx, write.Args()...).Err() != nil {
+		if !sleep(ctx, hurriedBeat, nil) {
+			return
+		}
+	}
+}
+
 // origin returns how the locker comes to know the master at addr.
 func (c *cluster) origin(addr string) origin {
 	given := c.client.Options().Addrs

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 
@@ -19,7 +18,6 @@ type quorum struct {
 	*env
 	members  []*member
 	majority int
-	served   atomic.Bool // it has granted, so its members are past their first wait
 }
 
 func distinctMasters(clients []redis.UniversalClient) ([]*redis.Client, error) {
@@ -126,20 +124,16 @@ func (q *quorum) Persist(req Request) { q.start(req) }
 
 // Do implements Topology.
 func (q *quorum) Do(ctx context.Context, req Request) Result {
-	deadline := spec.Now() + q.Timeout
+	began := spec.Now()
 	if req.Verb != Acquire {
-		return q.agree(ctx, q.start(req), deadline)
-	}
-	if !q.served.Load() {
-		deadline += longestStart
+		return q.agree(ctx, q.start(req), began+q.Timeout)
 	}
 	// First a majority grants, each with a fence of its own. Then they adopt the
 	// highest. Any later majority shares a member with this one, and so gives a
 	// higher fence.
-	result := q.acquire(ctx, q.start(req), deadline)
+	result := q.acquire(ctx, q.start(req), began)
 	if result.Status == OK {
-		q.served.Store(true)
-		result = q.agree(ctx, q.start(Request{Verb: adopt, Ticket: req.Ticket, Lease: req.Lease, Fence: result.Number}), deadline)
+		result = q.agree(ctx, q.start(Request{Verb: adopt, Ticket: req.Ticket, Lease: req.Lease, Fence: result.Number}), q.deadline(began))
 		if result.Status != OK && result.Status != Failed {
 			result = failure(errAgain)
 		}
@@ -148,6 +142,11 @@ func (q *quorum) Do(ctx context.Context, req Request) Result {
 		q.Persist(Request{Verb: Release, Ticket: req.Ticket, Lease: req.Lease}) // gives back the partial grants
 	}
 	return result
+}
+
+// deadline returns when an acquire must be over, with all its rounds.
+func (q *quorum) deadline(began spec.Instant) spec.Instant {
+	return max(began, spec.Instant(q.lastStart.Load())) + q.Timeout
 }
 
 // start sends req to the members. It runs to its end whether or not anyone waits.
@@ -163,7 +162,7 @@ func (q *quorum) start(req Request) *round {
 func (q *quorum) spare() int { return len(q.members) - q.majority }
 
 // acquire counts the votes on an Acquire. Each member answers that within the timeout.
-func (q *quorum) acquire(ctx context.Context, r *round, deadline spec.Instant) Result {
+func (q *quorum) acquire(ctx context.Context, r *round, began spec.Instant) Result {
 	r.await(ctx, spec.Never, func() bool { return r.of(OK)+r.of(Busy)+r.of(Done) >= q.majority })
 	if r.Ticket.once {
 		// A mark may be left on one member only, so all that are up must be heard.
@@ -174,10 +173,10 @@ func (q *quorum) acquire(ctx context.Context, r *round, deadline spec.Instant) R
 
 	standing, marked := votes.mark.fence, votes.of(Done) > 0
 	if marked && votes.of(Done) < q.majority {
-		ctx, cancel := context.WithDeadline(ctx, spec.Time(deadline))
+		ctx, cancel := context.WithDeadline(ctx, spec.Time(q.deadline(began)))
 		defer cancel()
 		var err error
-		if standing, marked, err = q.standingMark(ctx, r.Ticket); err != nil { // no Outage, as the work must not fail open
+		if standing, marked, err = q.standingMark(ctx, r.Ticket, standing); err != nil { // no Outage, as the work must not fail open
 			return failure(errorf(Delay, "a minority of the quorum says that the work is done, which may have been revoked since: %w", err))
 		}
 	}
@@ -188,8 +187,10 @@ func (q *quorum) acquire(ctx context.Context, r *round, deadline spec.Instant) R
 		return Result{Status: Done, Data: votes.mark.data}
 	case votes.of(OK) >= q.majority:
 		return Result{Number: votes.fence}
-	case votes.of(Busy)+votes.of(Done) > 0:
+	case votes.of(Busy) > 0:
 		return Result{Status: Busy}
+	case votes.of(Done) > 0: // a revoked mark was in the way, and is gone now
+		return failure(errAgain)
 	}
 	return votes.failure()
 }

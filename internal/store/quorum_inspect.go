@@ -41,7 +41,7 @@ type holderCopy struct {
 // isRevoked says whether a member knows that this mark was revoked, or a newer one.
 func (o memberStates) isRevoked(mark Holder) bool {
 	return slices.ContainsFunc(o, func(s *State) bool {
-		return s != nil && s.cleared.id != "" && (mark.Fence <= s.cleared.Fence || strings.HasSuffix(s.cleared.id, mark.id))
+		return s != nil && s.cleared.id != "" && (mark.Fence <= s.cleared.Fence || mark.id != "" && strings.HasSuffix(s.cleared.id, mark.id))
 	})
 }
 
@@ -109,24 +109,29 @@ func (q *quorum) Inspect(ctx context.Context, keys ...string) ([]State, error) {
 	return states, nil
 }
 
-// standingMark returns the fence of the key's mark, after a minority has told of one.
-// If that was revoked while they were away, they are told now.
-func (q *quorum) standingMark(ctx context.Context, t *Ticket) (fence int64, marked bool, _ error) {
+// standingMark returns the fence of the key's mark, after a minority has told of one
+// with this fence. If it was revoked while they were away, they are told now.
+func (q *quorum) standingMark(ctx context.Context, t *Ticket, told int64) (fence int64, marked bool, _ error) {
 	key := t.lock[len(q.prefix):]
 	all, err := q.inspectAll(ctx, []string{key})
 	if err != nil {
 		return 0, false, err
 	}
-	if state, _ := all[0].merge(key, q.majority); len(state.Holders) > 0 && state.Holders[0].State == StateDone {
+	states, found := all[0], false
+	if state, _ := states.merge(key, q.majority); state.isMarked() {
 		return state.Holders[0].Fence, true, nil
 	}
-	for member, state := range all[0] {
-		if state != nil && len(state.Holders) > 0 && state.Holders[0].State == StateDone {
+	for member, state := range states {
+		if state != nil && state.isMarked() {
+			found = true
 			_ = q.clear(ctx, q.members[member], key, state.Holders[0]) // or else the next caller does
 		}
 	}
-	return 0, false, nil
+	// Those who told of it may have fallen silent since. Their word stands.
+	return told, !found && slices.Contains(states, nil) && !states.isRevoked(Holder{Fence: told}), nil
 }
+
+func (s *State) isMarked() bool { return len(s.Holders) > 0 && s.Holders[0].State == StateDone }
 
 func (q *quorum) clear(ctx context.Context, member *member, key string, mark Holder) error {
 	req := Request{Verb: clearMark, Ticket: member.NewTicket(key, Terms{Limit: 1}), Lease: max(mark.Left, 0) + q.Timeout, Fence: mark.Fence, Data: mark.id}

@@ -15,7 +15,6 @@ func newFakeQuorum(t *testing.T, answer func(member int, o op) Result) *quorum {
 		s := newFakeSender(t, func(o op, _ int) Result { return answer(i, o) })
 		q.env, q.members = s.env, append(q.members, &member{sender: s.sender, index: i})
 	}
-	q.served.Store(true)
 	t.Cleanup(func() { time.Sleep(time.Hour) }) // for the members that are still at work
 	return q
 }
@@ -111,4 +110,37 @@ func TestWhichMarkStands(t *testing.T) {
 			t.Errorf("%s: got %+v", name, got.Holders)
 		}
 	}
+}
+
+func TestMarkOfAMemberThatFallsSilentStandsUnlessItWasRevoked(t *testing.T) {
+	for want, others := range map[Status]State{Done: {}, OK: {cleared: Holder{Fence: 1, id: "1 a.1"}}} {
+		synctest.Test(t, func(t *testing.T) {
+			q := newFakeQuorum(t, func(member int, o op) Result {
+				switch {
+				case member == 2 && o.Verb == Acquire:
+					return Result{Status: Done, Number: 1}
+				case member == 2:
+					return notReached
+				}
+				return Result{Number: 5, state: &others}
+			})
+			if got := acquireOnce(t, q); got.Status != want {
+				t.Errorf("got %+v, want %s", got, statusNames[want])
+			}
+		})
+	}
+}
+
+func TestRevokedMarkIsNoHolder(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		answers := []Result{
+			notReached,
+			{Number: 5, state: &State{cleared: Holder{Fence: 1, id: "1 a.1"}}},
+			{Status: Done, Number: 1, state: &State{Holders: []Holder{{State: StateDone, Fence: 1, id: "a.1"}}}},
+		}
+		q := newFakeQuorum(t, func(member int, _ op) Result { return answers[member] })
+		if got := acquireOnce(t, q); got.Status != Failed || got.Err.Kind != Delay {
+			t.Errorf("got %+v", got)
+		}
+	})
 }

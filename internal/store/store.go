@@ -83,6 +83,9 @@ type env struct {
 	running  sync.WaitGroup
 	stopping atomic.Bool
 	owed     atomic.Int64 // releases, marks and undos that nobody waits for
+	// lastStart is when the latest wait for an empty local server's earlier lockers
+	// ends. That wait counts against no timeout.
+	lastStart atomic.Int64
 }
 
 func newEnv(config spec.Redis, log *slog.Logger, listener Listener, cluster bool) (*env, error) {
@@ -91,6 +94,7 @@ func newEnv(config spec.Redis, log *slog.Logger, listener Listener, cluster bool
 		return nil, err
 	}
 	e := &env{Redis: config, layout: l, log: log, listener: listener}
+	e.lastStart.Store(int64(spec.Now()))
 	e.ctx, e.cancel = context.WithCancel(context.Background())
 	return e, nil
 }
