@@ -193,7 +193,7 @@ func TestMigrationToAMasterOutOfReachProlongsNoPause(t *testing.T) {
 	w.grace = shortGrace
 	p := w.process()
 	w.eventually(func() error { return p.Ready(background) })
-	const neighbour = "{b}" // in a lower slot of the same master
+	const neighbour = "{c}" // in a lower slot of the same master
 	migration := w.cluster.BeginMigration(redisKey)
 	p.cutOff(slices.DeleteFunc(w.cluster.Masters(), func(s *redistest.Server) bool { return s == migration.To })...)
 	w.must(w.cluster.MasterFor(neighbour).Client().FlushAll(background).Err())
