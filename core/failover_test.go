@@ -500,3 +500,31 @@ func TestStandbyWithAnOldSnapshotPausesHoweverLongItHasBeenUp(t *testing.T) {
 	r.eventuallyHold(r.via(standby).locker(settings...), "k")
 	r.is(context.Cause(first.Context()), core.ErrLost)
 }
+
+// One after another, over this link, their waits would run out first.
+func TestReadersThatWaitOnAQuorumEnterTogether(t *testing.T) {
+	t.Parallel()
+	servers := threeServers(t)
+	w := quorumOf(servers...).world(t)
+	var proxies []*redistest.FaultProxy
+	for i, server := range servers {
+		proxies = append(proxies, redistest.Proxy(t, server.Addr))
+		w.clients[i] = dial(t, proxies[i].Addr)
+	}
+	l := w.warm()
+	writer, readers := w.hold(l, "k"), make([]*attempt, 400)
+	for i := range readers {
+		readers[i] = w.start(background, l, "k", core.Shared())
+	}
+	w.until("all have queued", func() bool { return core.Waiters(l, "k") == len(readers) })
+	for _, proxy := range proxies {
+		proxy.SetDelay(50 * time.Millisecond)
+	}
+	w.is(writer.Release(), nil)
+	for _, reader := range readers {
+		w.result(reader, nil)
+	}
+	for _, proxy := range proxies {
+		proxy.SetDelay(0)
+	}
+}

@@ -446,3 +446,20 @@ func TestLostHeartbeatIsNoOutage(t *testing.T) {
 	stop()
 	callers.Wait()
 }
+
+// If each found out by a poll of its own, their waits would run out first.
+func TestWaitersWhoseLineIsGoneAllGetTheKey(t *testing.T) {
+	r := newRig(t)
+	l := r.warm(core.WithGracePeriod(time.Hour)) // so that no renewal is due
+	lock, waiters := r.hold(l, "k", longTTL), 200
+	results := make(chan error, waiters)
+	for range waiters {
+		go func() { results <- l.Do(background, "k", succeed, longTTL, core.Wait(patience)) }()
+	}
+	r.until("all have queued", func() bool { return core.Waiters(l, "k") == waiters })
+	r.each("del", r.prefix+"%rl:line:k")
+	r.is(lock.Release(), nil)
+	for range waiters {
+		r.is(<-results, nil)
+	}
+}

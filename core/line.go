@@ -22,7 +22,8 @@ func (q *line) keepsOrder() bool {
 	if q == nil {
 		return false
 	}
-	return !waiterAt(q.Back()).isPlaced() && errors.Is(waiterAt(q.Front()).err, ErrBusy)
+	last := waiterAt(q.Back())
+	return !last.isPlaced() && !last.summoned && errors.Is(waiterAt(q.Front()).err, ErrBusy)
 }
 
 func waiterAt(e *list.Element) *waiter {
@@ -55,7 +56,7 @@ func (l *Locker) enqueue(w *waiter, room int) bool {
 		q.MoveAfter(w.element, w.element.Next())
 	}
 	if next := waiterAt(w.element.Next()); next != nil && !next.isPlaced() && w.isPlaced() {
-		next.hurry(spec.Now()) // it may ask for a place now
+		next.summon()
 	}
 	if now := waiterAt(q.Front()); q.Front() != first && now != w {
 		now.hurry(spec.Now() + l.pollInterval(now))
@@ -81,6 +82,8 @@ func (l *Locker) dequeue(w *waiter, held *lease) (ticket *store.Ticket) {
 	}
 	switch {
 	case next == nil:
+	case held != nil && (held.limit != 1 || held.ticket.Queues()) && !next.isPlaced() && next.mayAsk():
+		next.summon() // it can share the key, or have a place
 	case !heard && (held != nil && held.limit != 1 || errors.Is(w.err, ErrDone)):
 		next.hurry(spec.Now()) // what let this waiter out may have let out the next, unheard as well
 	case wasFirst || !next.isPlaced() && next.mayAsk():
@@ -136,6 +139,29 @@ func (l *Locker) pollInterval(w *waiter) time.Duration {
 		return max(every, pollListening)
 	}
 	return every
+}
+
+// maxSummons is how many waiters are sent to Redis at once. The last of them summons more.
+const maxSummons = 256
+
+// summon has a waiter with no place ask now. If it would share the key, so do those
+// of its kind right behind it. One after another they could be slower than
+// newcomers arrive, and the line would never drain.
+func (w *waiter) summon() {
+	now := spec.Now()
+	if w.limit == 1 {
+		w.hurry(now)
+		return
+	}
+	next := w
+	for range maxSummons {
+		if next == nil || next.limit != w.limit || next.summoned {
+			return
+		}
+		next.summoned = true
+		next.hurry(now)
+		next = waiterAt(next.element.Next())
+	}
 }
 
 // hurry brings the waiter's next poll forward.

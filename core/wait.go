@@ -17,9 +17,12 @@ import (
 // The Locker's mutex guards it.
 type waiter struct {
 	key     string
+	limit   int
 	err     error         // why it is still waiting
 	element *list.Element // in the Locker's line; nil until it first sleeps
 	place   place
+	// summoned lets it ask once for a place or the key, whoever is ahead of it.
+	summoned bool
 
 	// It sleeps until it is due to ask Redis, or is woken by a message or a loss.
 	due   spec.Instant
@@ -45,7 +48,7 @@ func (a *acquisition) await(key string) error {
 	l.mu.Lock()
 	held, err := a.join(key)
 	if held == nil && err == nil {
-		w := &waiter{key: key, err: ErrBusy, wake: make(chan struct{}, 1)}
+		w := &waiter{key: key, limit: a.limit(), err: ErrBusy, wake: make(chan struct{}, 1)}
 		a.lock.awaiting = w
 		held, err = a.queue(w)
 		a.lock.awaiting = nil
@@ -71,7 +74,7 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 	if q := l.lines[w.key]; q != nil && q.Len() >= a.MaxWaiters {
 		return nil, ErrBusy
 	}
-	for ask := !l.lines[w.key].keepsOrder(); ; ask = w.isPlaced() || w.mayAsk() {
+	for ask := !l.lines[w.key].keepsOrder(); ; ask = w.isPlaced() || w.summoned || w.mayAsk() {
 		result := store.Result{Status: store.Busy}
 		if w.place.offer > 0 && spec.Now() < w.place.until-l.validity(a.ttl())/3 {
 			result = store.Result{Number: w.place.offer, Until: w.place.until}
@@ -94,6 +97,9 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 			if result.Status == store.Revoked {
 				revoked := store.Request{Verb: store.Release, Ticket: w.place.ticket, Lease: a.ttl()}
 				l.store.Background(func() { l.store.Persist(revoked) })
+			}
+			if w.element != nil {
+				waiterAt(w.element.Next()).hurry(spec.Now()) // the whole line may be gone
 			}
 			l.forgetPlace(w)
 			result.HolderLeft = time.Nanosecond
@@ -137,7 +143,7 @@ func (a *acquisition) poll(w *waiter) store.Result {
 	cutShort := ctx.Err() != nil
 	l.mu.Lock()
 
-	w.place.interrupt = nil
+	w.place.interrupt, w.summoned = nil, false
 	switch {
 	case result.Status == store.Failed && cutShort && errors.Is(w.err, ErrBusy) && w.element != nil:
 		result = store.Result{Status: store.Busy} // that says nothing against Redis

@@ -200,3 +200,15 @@ func TestRequestThatComesTwiceInOneCallCountsOnce(t *testing.T) {
 		}
 	}
 }
+
+func TestSharedHolderWhoseLineWasEvictedWasNotLost(t *testing.T) {
+	for _, limit := range []int{Readers, 3} {
+		s := newScripted(t)
+		s.ledger = true
+		holders := s.tickets(2, Terms{Limit: limit})
+		s.all(Acquire, holders...)
+		s.server.Del("lock:%rl:line:k")
+		s.expect(s.all(Release, holders[0], s.NewTicket("k", Terms{Limit: 1})), "ok lost")
+		s.expect(s.all(Acquire, s.NewTicket("k", Terms{Limit: 1})), "busy") // the other may still be at work
+	}
+}

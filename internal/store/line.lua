@@ -230,6 +230,12 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     return key
   end
 
+  -- isStoodIn says whether id may be one of the shared holders that EVICTED stands in for.
+  local function isStoodIn(key, id)
+    local limit = match(id, ' (%d+)')
+    return limit ~= '1' and key.value == (limit == '0' and READERS or SEMAPHORE) and line(key, 'ZSCORE', 'f' .. EVICTED)
+  end
+
   -- A verb answers for one id with a status, and perhaps a and b. One that confirms
   -- a grant sets key.confirmed, for the ledger.
 
@@ -250,10 +256,8 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     elseif key.owner == id and key.state == 'held' then
       number = key.fence
     elseif not number then
-      local limit = match(id, ' (%d+)')
-      local wasEvicted = ledger and op.b > 0 and not ends and limit ~= '1' and key.value == (limit == '0' and READERS or SEMAPHORE)
-      if not (wasEvicted and line(key, 'ZSCORE', 'f' .. EVICTED)) then return 'lost' end
-      number = grant(key, id, limit, deadline, op.b)
+      if not (ledger and op.b > 0 and not ends and isStoodIn(key, id)) then return 'lost' end
+      number = grant(key, id, match(id, ' (%d+)'), deadline, op.b)
     end
     keep(key, deadline)
     key.confirmed = true
@@ -283,6 +287,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       admit(key, true)
     end
     if op.b > 0 then add(key, id, now + op.b) end
+    held = held or ledger and isStoodIn(key, id)
     return held and (revoked and 'revoked' or 'ok') or 'lost'
   end
 

@@ -41,6 +41,9 @@ type Ticket struct {
 	members []memberTicket // on a quorum
 }
 
+// Queues says whether Redis keeps a place for the ticket if the key is held. A quorum does not.
+func (t *Ticket) Queues() bool { return t.queues }
+
 // layout names one locker's keys, channel and ids. docs/design.md has the formats.
 type layout struct {
 	prefix  string
