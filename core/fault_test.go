@@ -448,18 +448,16 @@ func TestLostHeartbeatIsNoOutage(t *testing.T) {
 }
 
 // If each found out by a poll of its own, their waits would run out first.
-func TestWaitersWhoseLineIsGoneAllGetTheKey(t *testing.T) {
+func TestWaitersWhoseLineIsGoneAllGetTheKeyInOrder(t *testing.T) {
 	r := newRig(t)
 	l := r.warm(core.WithGracePeriod(time.Hour)) // so that no renewal is due
-	lock, waiters := r.hold(l, "k", longTTL), 200
-	results := make(chan error, waiters)
-	for range waiters {
-		go func() { results <- l.Do(background, "k", succeed, longTTL, core.Wait(patience)) }()
+	lock, waiters := r.hold(l, "k", longTTL), make([]*attempt, 150)
+	for i := range waiters {
+		waiters[i] = r.join(l, "k", longTTL)
 	}
-	r.until("all have queued", func() bool { return core.Waiters(l, "k") == waiters })
 	r.each("del", r.prefix+"%rl:line:k")
-	r.is(lock.Release(), nil)
-	for range waiters {
-		r.is(<-results, nil)
+	for _, waiter := range waiters {
+		r.is(lock.Release(), nil)
+		lock = r.result(waiter, nil)
 	}
 }

@@ -33,6 +33,18 @@ func waiterAt(e *list.Element) *waiter {
 	return e.Value.(*waiter)
 }
 
+// isAhead says whether w belongs before other. Of two with no place, that is known
+// only if both have lost one.
+func (w *waiter) isAhead(other *waiter) bool {
+	switch {
+	case w == nil || other == nil:
+		return false
+	case w.isPlaced():
+		return !other.isPlaced() || w.place.number < other.place.number
+	}
+	return !other.isPlaced() && 0 < w.lostNumber && w.lostNumber < other.lostNumber
+}
+
 // enqueue puts the waiter where its place says in the Locker's line, if there is room.
 func (l *Locker) enqueue(w *waiter, room int) bool {
 	q := l.lines[w.key]
@@ -45,18 +57,17 @@ func (l *Locker) enqueue(w *waiter, room int) bool {
 		}
 		w.element = q.PushBack(w)
 	}
-	ahead := func(a, b *waiter) bool {
-		return a != nil && b != nil && a.isPlaced() && (!b.isPlaced() || a.place.number < b.place.number)
-	}
-	first := q.Front()
-	for ahead(w, waiterAt(w.element.Prev())) {
+	first, wasBehind := q.Front(), waiterAt(w.element.Next())
+	for w.isAhead(waiterAt(w.element.Prev())) {
 		q.MoveBefore(w.element, w.element.Prev())
 	}
-	for ahead(waiterAt(w.element.Next()), w) {
+	for waiterAt(w.element.Next()).isAhead(w) {
 		q.MoveAfter(w.element, w.element.Next())
 	}
-	if next := waiterAt(w.element.Next()); next != nil && !next.isPlaced() && w.isPlaced() {
-		next.summon()
+	for _, next := range [...]*waiter{waiterAt(w.element.Next()), wasBehind} {
+		if w.isPlaced() && next.isNextToAsk() {
+			next.summon()
+		}
 	}
 	if now := waiterAt(q.Front()); q.Front() != first && now != w {
 		now.hurry(spec.Now() + l.pollInterval(now))
@@ -82,11 +93,11 @@ func (l *Locker) dequeue(w *waiter, held *lease) (ticket *store.Ticket) {
 	}
 	switch {
 	case next == nil:
-	case held != nil && (held.limit != 1 || held.ticket.Queues()) && !next.isPlaced() && next.mayAsk():
+	case held != nil && (held.limit != 1 || held.ticket.Queues()) && next.isNextToAsk():
 		next.summon() // it can share the key, or have a place
 	case !heard && (held != nil && held.limit != 1 || errors.Is(w.err, ErrDone)):
 		next.hurry(spec.Now()) // what let this waiter out may have let out the next, unheard as well
-	case wasFirst || !next.isPlaced() && next.mayAsk():
+	case wasFirst || next.isNextToAsk():
 		next.hurry(spec.Now() + l.pollInterval(next))
 	}
 	return ticket
@@ -103,8 +114,11 @@ const (
 	pollSpacing = 200 * time.Microsecond
 )
 
-// mayAsk says whether a waiter with no place is the first such.
-func (w *waiter) mayAsk() bool {
+// isNextToAsk says whether w is the first waiter with no place.
+func (w *waiter) isNextToAsk() bool {
+	if w == nil || w.isPlaced() {
+		return false
+	}
 	before := waiterAt(w.element.Prev())
 	return before == nil || before.isPlaced()
 }
@@ -116,7 +130,7 @@ func (l *Locker) nextPoll(w *waiter, validity time.Duration, last store.Result) 
 	if w.isPlaced() {
 		due = max(w.place.until-validity/2, now+min(validity/10, time.Second))
 	}
-	if w.element.Prev() == nil || !w.isPlaced() && w.mayAsk() || last.Status == store.Failed && w.isPlaced() {
+	if w.element.Prev() == nil || w.isNextToAsk() || last.Status == store.Failed && w.isPlaced() {
 		every := l.pollInterval(w)
 		if last.HolderLeft > 0 {
 			every = min(every, last.HolderLeft+time.Millisecond)

@@ -12,19 +12,24 @@ import (
 	"github.com/routelock/routelock/internal/store"
 )
 
-// afterAGrant lines up waiters with these limits and no places, and lets the first
-// in. It returns how many then ask at once, and whether a newcomer may.
-func afterAGrant(ticket *store.Ticket, limits []int) (asking int, newcomer bool) {
-	l := &Locker{lines: map[string]*line{}}
-	var waiters []*waiter
+// lineUp queues waiters with these limits, which have no places and are not due to ask.
+func lineUp(limits ...int) (l *Locker, waiters []*waiter) {
+	l = &Locker{lines: map[string]*line{}}
 	for _, limit := range limits {
 		w := &waiter{key: "k", limit: limit, err: ErrBusy, due: spec.Never, timer: time.NewTimer(time.Hour)}
 		l.enqueue(w, len(limits))
 		waiters = append(waiters, w)
 	}
+	return l, waiters
+}
+
+// afterAGrant lets in the first of such waiters. It returns how many then ask at once,
+// and whether a newcomer may.
+func afterAGrant(ticket *store.Ticket, limits []int) (asking int, newcomer bool) {
+	l, waiters := lineUp(limits...)
 	l.dequeue(waiters[0], &lease{limit: limits[0], ticket: ticket})
 	for _, w := range waiters[1:] {
-		if w.due <= spec.Now() && (w.summoned || w.mayAsk()) {
+		if w.due <= spec.Now() && (w.summoned || w.isNextToAsk()) {
 			asking++
 		}
 	}
@@ -54,6 +59,23 @@ func TestWhoAsksAfterAWaiterWithNoPlaceGetsIn(t *testing.T) {
 	} {
 		if asking, newcomer := afterAGrant(ticket, c.limits); asking != c.asking || newcomer != c.newcomer {
 			t.Errorf("%s: %d ask, and a newcomer may: %v", name, asking, newcomer)
+		}
+	}
+}
+
+func TestWriterBehindReadersAsksOnceTheyAllHavePlaces(t *testing.T) {
+	for _, numbers := range [][]int64{{1, 2, 3}, {2, 3, 1}, {1, 3, 2}} { // the order in which they reached Redis
+		l, waiters := lineUp(store.Readers, store.Readers, store.Readers, 1)
+		for i, number := range numbers {
+			if waiters[3].due != spec.Never {
+				t.Errorf("%v: it asks before reader %d has a place", numbers, i)
+			}
+			waiters[i].place.number = number
+			waiters[i].err = errLapsed // so that its pace does not depend on a store
+			l.enqueue(waiters[i], len(waiters))
+		}
+		if waiters[3].due > spec.Now() {
+			t.Errorf("%v: it sleeps on", numbers)
 		}
 	}
 }

@@ -23,6 +23,8 @@ type waiter struct {
 	place   place
 	// summoned lets it ask once for a place or the key, whoever is ahead of it.
 	summoned bool
+	// lostNumber is that of a place that is gone. Waiters ask again in its order.
+	lostNumber int64
 
 	// It sleeps until it is due to ask Redis, or is woken by a message or a loss.
 	due   spec.Instant
@@ -74,7 +76,7 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 	if q := l.lines[w.key]; q != nil && q.Len() >= a.MaxWaiters {
 		return nil, ErrBusy
 	}
-	for ask := !l.lines[w.key].keepsOrder(); ; ask = w.isPlaced() || w.summoned || w.mayAsk() {
+	for ask := !l.lines[w.key].keepsOrder(); ; ask = w.isPlaced() || w.summoned || w.isNextToAsk() {
 		result := store.Result{Status: store.Busy}
 		if w.place.offer > 0 && spec.Now() < w.place.until-l.validity(a.ttl())/3 {
 			result = store.Result{Number: w.place.offer, Until: w.place.until}
@@ -101,6 +103,7 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 			if w.element != nil {
 				waiterAt(w.element.Next()).hurry(spec.Now()) // the whole line may be gone
 			}
+			w.lostNumber = w.place.number
 			l.forgetPlace(w)
 			result.HolderLeft = time.Nanosecond
 		default:

@@ -183,27 +183,32 @@ func (h *heartbeat) isLocal() bool {
 	return h.origin.loopback || h.session.sentinel && isLoopback(h.session.remote.String())
 }
 
-// accompanied says whether another locker used this empty server before. It
-// first gives them a moment to come back, whatever the uptime: a server can start
+// accompanied says whether another locker used this empty server before. If it sees
+// none, it gives them a moment to come back, whatever the uptime: a server can start
 // long before it serves them, as a cluster's master does.
 func (h *heartbeat) accompanied(ctx context.Context) (bool, error) {
-	if h.starts == 0 {
-		h.starts = spec.Now() + resubscribeWait
-		if !h.Embedded && !h.seesSubscriptions(ctx, h.session) {
-			h.starts += 2 * beatEvery // they show themselves only by the pause that their next beat writes
-		}
-		h.lastStart.Store(int64(h.starts))
-	}
-	if !h.Embedded && spec.Now() < h.starts {
-		return false, errStarting
-	}
 	others, err := h.session.channels(ctx, h.inboxes())
-	if len(others) == 0 {
+	if err != nil {
 		return false, err
 	}
-	// One that is just as new subscribes only after it has written the grace key.
-	again, err := h.callRecord(ctx, h.home)
-	return !again.hasGraceKey, err
+	if len(others) > 0 {
+		// One that is just as new subscribes only after it has written the grace key.
+		again, err := h.callRecord(ctx, h.home)
+		return !again.hasGraceKey, err
+	}
+	switch {
+	case h.Embedded:
+	case h.starts == 0:
+		h.starts = spec.Now() + resubscribeWait
+		if !h.seesSubscriptions(ctx, h.session) {
+			h.starts += 2 * beatEvery // they show themselves only by the pause that their next beat writes
+		}
+		h.lastStart.Store(max(h.lastStart.Load(), int64(h.starts)))
+		return false, errStarting
+	case spec.Now() < h.starts:
+		return false, errStarting
+	}
+	return false, nil
 }
 
 // probe moves the clock, and counts the replicas that acknowledge that.

@@ -116,16 +116,19 @@ func (c *cluster) refresh() {
 	c.current = shards
 }
 
-// forward repeats a pause's write wherever its slot now is. That master may be out
-// of reach, which must not fail the heartbeat of the one that is paused.
+// forward repeats a pause's write wherever its slot now is. That master may be out of
+// reach, which must not fail the paused one's heartbeat, so it soon goes on in the background.
 func (c *cluster) forward(write redis.Cmder) {
 	ctx, cancel := context.WithTimeout(c.ctx, c.Grace)
-	defer cancel()
-	for c.client.Do(ctx, write.Args()...).Err() != nil {
-		if !sleep(ctx, hurriedBeat, nil) {
-			return
+	c.running.Go(func() {
+		defer cancel()
+		for c.client.Do(ctx, write.Args()...).Err() != nil {
+			if !sleep(ctx, hurriedBeat, nil) {
+				return
+			}
 		}
-	}
+	})
+	sleep(ctx, beatEvery/2, nil)
 }
 
 // origin returns how the locker comes to know the master at addr.

@@ -119,12 +119,12 @@ func (s *session) channels(ctx context.Context, prefix string) ([]string, error)
 // seesSubscriptions says whether another locker's inbox would be among the channels.
 // An ACL or a proxy can refuse a subscription, or hide it.
 func (n *node) seesSubscriptions(ctx context.Context, s *session) bool {
-	ctx, cancel := context.WithTimeout(ctx, resubscribeWait)
+	ctx, cancel := context.WithTimeout(ctx, n.Timeout/2)
 	defer cancel()
 	trial := n.prefix + spec.Reserved + "trial:" + n.locker
 	sub := s.client.Subscribe(ctx, trial)
 	defer sub.Close()
-	if _, err := sub.ReceiveTimeout(ctx, resubscribeWait); err != nil {
+	if _, err := sub.Receive(ctx); err != nil {
 		return false
 	}
 	seen, _ := s.channels(ctx, trial)

@@ -123,7 +123,7 @@ func (q *quorum) standingMark(ctx context.Context, t *Ticket, told int64) (fence
 	}
 	for member, state := range states {
 		if state != nil && state.isMarked() {
-			found = true
+			found = found || state.Holders[0].Fence >= told
 			_ = q.clear(ctx, q.members[member], key, state.Holders[0]) // or else the next caller does
 		}
 	}

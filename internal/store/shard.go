@@ -155,7 +155,7 @@ func (s *shard) spread(ctx context.Context, session *session, home uint16, value
 		err := cmd.Err()
 		if _, ask := redis.IsAskError(err); ask && overwrite {
 			// The slot is migrating, and its grace key may have left ahead of a lock that is lost.
-			s.cluster.running.Go(func() { s.cluster.forward(cmd) })
+			s.cluster.forward(cmd)
 		}
 		if err != nil && !isRedirection(err) && !redis.HasErrorPrefix(err, "CLUSTERDOWN Hash slot not served") {
 			return err
