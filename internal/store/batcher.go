@@ -24,9 +24,9 @@ const (
 	laneSpacing = 100 * time.Microsecond
 	maxLanes    = 64
 	// stall is how long a batch may hold up the next, in case its connection
-	// died. Then one of the spareLanes is used; the last two are for renewals.
-	stall      = 10 * time.Millisecond
-	spareLanes = 16
+	// died. Then one of the spareLanes is used. Of those, renewalLanes are for renewals alone.
+	stall                    = 10 * time.Millisecond
+	spareLanes, renewalLanes = 16, 2
 	// fewCallers is the most that gain by each carrying a batch of their own.
 	fewCallers = 3
 	// shortLink is the longest round trip at which a caller carries its own batch, and
@@ -234,15 +234,26 @@ func (b *batcher) lanes() int {
 func (b *batcher) goodLanes() int { return 2*b.lanes() + 2 }
 
 // next returns the queue whose first batch could leave, or nil. A renewal always
-// finds a free lane, and little work ahead of it in Redis.
+// finds a free lane, even if more are in use than lanes now allows, and little work
+// ahead of it in Redis.
 func (b *batcher) next() *[]*batch {
 	switch lanes := b.lanes(); {
-	case len(b.renewals) > 0 && len(b.flying) < lanes+spareLanes:
+	case len(b.renewals) > 0 && (len(b.flying) < lanes+spareLanes || b.renewing() < renewalLanes):
 		return &b.renewals
-	case len(b.backlog) > 0 && len(b.flying) < lanes+spareLanes-2 && b.load < max(lanes, 2)*maxBatch:
+	case len(b.backlog) > 0 && len(b.flying) < lanes+spareLanes-renewalLanes && b.load < max(lanes, 2)*maxBatch:
 		return &b.backlog
 	}
 	return nil
+}
+
+// renewing is how many batches of renewals are in flight.
+func (b *batcher) renewing() (batches int) {
+	for _, batch := range b.flying {
+		if batch.ops[0].Verb == Renew {
+			batches++
+		}
+	}
+	return batches
 }
 
 // pop takes the first batch off a queue.

@@ -62,6 +62,28 @@ func TestRenewalPassesABacklogThatIsShed(t *testing.T) {
 	})
 }
 
+// The acquires have filled the lanes of a link that seemed longer than it is.
+func TestRenewalFindsALaneAfterTheirNumberFalls(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBatcher(time.Minute, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
+			if ops[0].Verb == Acquire {
+				<-t.Context().Done()
+			}
+			return make([]Result, len(ops))
+		}))
+		b.report(8*laneSpacing, nil)
+		for range 2 * spareLanes {
+			b.submit(t.Context(), testOp(Acquire), false)
+			time.Sleep(2 * stall)
+		}
+		b.report(laneSpacing, nil)
+		start := time.Now()
+		if result, _ := b.submit(t.Context(), testOp(Renew), false).wait(nil); result.Err != nil || time.Since(start) > 2*stall {
+			t.Fatalf("%+v after %v", result, time.Since(start))
+		}
+	})
+}
+
 func TestBatchThatNeverLeftHadNoEffect(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
