@@ -73,9 +73,9 @@ func WithReplicas(n int) Setting {
 func WithGracePeriod(d time.Duration) Setting { return func(s *settings) { s.Grace = d } }
 
 // WithLocalRedis says whether Redis is private to this machine or stack, so that
-// no holder can be cut off from it. An empty one is then used at once, with no
-// grace period. By default a loopback address or a Unix socket is local. Say true
-// for a compose file or CI, and false for a sidecar or a tunnel.
+// no holder can be cut off from it. An empty one is then used after a short wait,
+// with no grace period. By default a loopback address or a Unix socket is local.
+// Say true for a compose file or CI, and false for a sidecar or a tunnel.
 func WithLocalRedis(local bool) Setting { return func(s *settings) { s.Local = &local } }
 
 // WithUnsafeEviction accepts a Redis with maxmemory and an allkeys-* policy, which

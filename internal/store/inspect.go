@@ -29,7 +29,7 @@ type State struct {
 	Key     string
 	Waiters int
 	Holders []Holder // by fence
-	cleared Holder   // on a node of a quorum: the newest mark that was revoked
+	cleared Holder   // on a node of a quorum: the newest mark that was revoked; its id is the whole note
 }
 
 // Holder is a grant, a mark, a parked key or a foreign value.
