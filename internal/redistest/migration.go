@@ -1,6 +1,7 @@
 package redistest
 
 import (
+	"errors"
 	"slices"
 	"strconv"
 	"time"
@@ -21,6 +22,26 @@ func (c *ClusterSet) Migrate(key string) *Migration {
 	m := c.BeginMigration(key)
 	m.Finish()
 	return m
+}
+
+// Strip leaves the master of a Redis key that key's slot alone. Its other slots,
+// which must be empty, go to another master.
+func (c *ClusterSet) Strip(key string) {
+	c.t.Helper()
+	from, kept, masters := c.MasterFor(key), c.Slot(key), c.Masters()
+	to, first := masters[(slices.Index(masters, from)+1)%len(masters)], slices.Index(masters, from)
+	for _, master := range append([]*Server{to}, masters...) {
+		client := master.dial()
+		pipe := client.Pipeline()
+		for slot := first * slots / len(masters); slot < (first+1)*slots/len(masters); slot++ {
+			if slot != kept {
+				pipe.Do(ctx, "cluster", "setslot", slot, "node", c.ids[to])
+			}
+		}
+		_, err := pipe.Exec(ctx)
+		must(c.t, errors.Join(err, client.Close()))
+	}
+	c.Settle()
 }
 
 // BeginMigration starts to move the slot of a Redis key to another master. From

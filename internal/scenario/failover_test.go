@@ -195,7 +195,7 @@ func TestNewProcessFindsAPromotedMastersRecordAfterAReshard(t *testing.T) {
 		w.cluster.AwaitFailover(key, old)
 		w.cluster.Settle()
 		w.serving(running)
-		w.eventually(func() error { return running.Ready(background) })
+		w.settled(running)
 		w.cluster.Migrate(moved)
 		master := w.cluster.MasterFor(key).Client()
 		w.until("the master has a record", func() bool { return len(master.Keys(background, "*master").Val()) > 0 })

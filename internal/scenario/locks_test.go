@@ -81,6 +81,13 @@ func (w *world) serving(p *process) *process {
 	return p
 }
 
+// settled returns p once every master would grant it locks.
+func (w *world) settled(p *process) *process {
+	w.Helper()
+	w.eventually(func() error { return p.Ready(background) })
+	return p
+}
+
 // pauses waits until p is refused because of a grace period.
 func (w *world) pauses(p *process) {
 	w.Helper()

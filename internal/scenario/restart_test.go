@@ -4,13 +4,11 @@ package scenario
 
 import (
 	"context"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/routelock/routelock/core"
-	"github.com/routelock/routelock/internal/redistest"
 )
 
 // restartEmpty returns once Redis serves again, which takes a cluster's node two seconds.
@@ -157,47 +155,6 @@ func TestLossOfDataCostsOneGracePeriodWhateverTheTTL(t *testing.T) {
 			during(1500*time.Millisecond, func() { w.must(w.probe(prompt)) })
 		})
 	})
-}
-
-func TestPauseTravelsWithItsSlot(t *testing.T) {
-	w := cluster.world(t)
-	w.grace = failoverGrace
-	holder, running := w.process(), w.serving(w.process())
-	w.age(w.grace)
-	w.hold(holder, key, longTTL)
-	holder.cutOff()
-	flush(w)
-	w.pauses(running)
-	w.cluster.Migrate(redisKey)
-	w.hold(w.process(), key)
-}
-
-func TestPauseFollowsAGraceKeyThatHasLeftAheadOfItsSlot(t *testing.T) {
-	w := cluster.world(t)
-	w.grace = shortGrace
-	holder, running := w.process(), w.serving(w.process())
-	w.hold(holder, key, longTTL)
-	migration := w.cluster.BeginMigration(redisKey)
-	source := migration.From.Client()
-	inSlot := source.ClusterGetKeysInSlot(background, w.cluster.Slot(redisKey), 100).Val()
-	migration.MoveKeys(slices.DeleteFunc(inSlot, func(name string) bool { return name == redisKey })...)
-	holder.cutOff()
-	w.must(source.FlushAll(background).Err())
-	w.until("the source is paused", func() bool { return mentions(running.Ready(background), paused) })
-	migration.Finish()
-	w.hold(running, key)
-}
-
-func TestMigrationToAMasterOutOfReachProlongsNoPause(t *testing.T) {
-	w := cluster.world(t)
-	w.grace = shortGrace
-	p := w.process()
-	w.eventually(func() error { return p.Ready(background) })
-	const neighbour = "{c}" // in a lower slot of the same master
-	migration := w.cluster.BeginMigration(redisKey)
-	p.cutOff(slices.DeleteFunc(w.cluster.Masters(), func(s *redistest.Server) bool { return s == migration.To })...)
-	w.must(w.cluster.MasterFor(neighbour).Client().FlushAll(background).Err())
-	w.hold(p, neighbour)
 }
 
 // The first release records its pause under this key.

@@ -78,6 +78,9 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	suspect := info.blind() && p.until > s.now
 	for tries := 0; ; tries++ {
 		next := s.advance(suspect || !s.record.describes(info), probe, h.Redis)
+		if next.territory, err = h.territory(ctx, h.session, home, s); err != nil {
+			return nil, err
+		}
 		if !found.record.worthWriting(next) {
 			break
 		}
@@ -104,6 +107,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		v.pausedUntil = min(found.readAt, spec.Now()) + left
 		h.announce(p, v.pausedUntil)
 	}
+	h.conclude(h.known, start, v.pausedUntil > 0)
 	return v, nil
 }
 

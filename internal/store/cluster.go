@@ -28,11 +28,12 @@ var (
 // since reading it can block.
 type cluster struct {
 	*env
-	client  *redis.ClusterClient // the locker's own, used for the map, and to follow a migrating slot
-	slots   atomic.Pointer[slotMap]
-	mapped  chan struct{} // closed after the first attempt to read the map
-	remap   chan struct{}
-	current map[string]*shard // by address; only follow touches it
+	client   *redis.ClusterClient // the locker's own, used for the map
+	slots    atomic.Pointer[slotMap]
+	mapped   chan struct{} // closed after the first attempt to read the map
+	remap    chan struct{}
+	current  map[string]*shard // by address; only follow touches it
+	findings findings
 }
 
 // A slotMap is one version of the cluster's map. It is never changed.
@@ -48,6 +49,7 @@ func startCluster(e *env, app *redis.ClusterClient) *cluster {
 	o.ReadTimeout, o.WriteTimeout, o.DialTimeout = e.Timeout, e.Timeout, e.Timeout
 	o.PushNotificationProcessor, o.ClientSideCacheConfig = nil, nil
 	c := &cluster{env: e, client: redis.NewClusterClient(&o), mapped: make(chan struct{}), remap: make(chan struct{}, 1)}
+	c.findings.byID = map[string]finding{}
 	c.slots.Store(&slotMap{err: errNoNode})
 	e.running.Go(c.follow)
 	return c
@@ -114,21 +116,6 @@ func (c *cluster) refresh() {
 		}
 	}
 	c.current = shards
-}
-
-// forward repeats a pause's write wherever its slot now is. That master may be out of
-// reach, which must not fail the paused one's heartbeat, so it soon goes on in the background.
-func (c *cluster) forward(write redis.Cmder) {
-	ctx, cancel := context.WithTimeout(c.ctx, c.Grace)
-	c.running.Go(func() {
-		defer cancel()
-		for c.client.Do(ctx, write.Args()...).Err() != nil {
-			if !sleep(ctx, hurriedBeat, nil) {
-				return
-			}
-		}
-	})
-	sleep(ctx, beatEvery/2, nil)
 }
 
 // origin returns how the locker comes to know the master at addr.

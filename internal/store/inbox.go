@@ -93,12 +93,13 @@ func (n *node) deliver(s *session, message *redis.Message) {
 	}
 	first, rest, _ := strings.Cut(message.Payload, " ")
 	second, lock, _ := strings.Cut(rest, " ")
+	slot := n.slot(lock)
 	fence, fenceErr := strconv.ParseInt(first, 10, 64)
 	serial, serialErr := strconv.ParseUint(second, 10, 64)
-	if fenceErr != nil || serialErr != nil || !n.owns(lock) {
+	if fenceErr != nil || serialErr != nil || !n.owns(slot) {
 		return // a cluster repeats each message on every node
 	}
-	if !n.trusts(s) {
+	if !n.trusts(s, slot) {
 		fence = 0 // the waiter must confirm it with a Renew
 	}
 	n.listener.Notified(strings.TrimPrefix(lock, n.prefix), serial, fence)

@@ -1,14 +1,18 @@
 package store
 
-import "context"
+import (
+	"context"
+
+	"github.com/routelock/routelock/internal/spec"
+)
 
 // A keyspace is the keys that a master has: all of them, or a cluster's slots. It
 // has the rules in which the two differ.
 type keyspace interface {
 	// calls divides a batch. Each call of batch.lua is a copy of the template.
 	calls(ops []op, template batchCall) []call
-	// owns says whether the lock is on this master.
-	owns(lock string) bool
+	// owns says whether the slot is on this master.
+	owns(slot uint16) bool
 	// homes lists the slots that may have the master's record, the best first.
 	homes() []uint16
 	// check returns why this server cannot have such a keyspace, or nil.
@@ -19,6 +23,12 @@ type keyspace interface {
 	recall(ctx context.Context, s *session, found masterState, known record) record
 	// spread sets the grace keys of all but the home slot: each, or those that are missing.
 	spread(ctx context.Context, s *session, home uint16, value int64, overwrite bool) error
+	// territory returns the slots and the peers that the master's record should list.
+	territory(ctx context.Context, s *session, home uint16, state masterState) (territory, error)
+	// conclude takes the record as a beat has left it, when that beat began, and whether it found a pause.
+	conclude(r record, began spec.Instant, paused bool)
+	// lists says whether grants in the slot count.
+	lists(slot uint16) bool
 	// elects says whether other masters can promote this one's replica.
 	elects() bool
 	// isNamed says whether most of those take this one for the slot's master.
@@ -44,7 +54,13 @@ func (wholeServer) recall(_ context.Context, _ *session, found masterState, _ re
 	return found.record
 }
 
-func (wholeServer) owns(string) bool                                            { return true }
+func (wholeServer) territory(context.Context, *session, uint16, masterState) (territory, error) {
+	return territory{}, nil
+}
+
+func (wholeServer) conclude(record, spec.Instant, bool)                         {}
+func (wholeServer) lists(uint16) bool                                           { return true }
+func (wholeServer) owns(uint16) bool                                            { return true }
 func (wholeServer) homes() []uint16                                             { return []uint16{0} }
 func (wholeServer) check(context.Context, *session) error                       { return nil }
 func (wholeServer) spread(context.Context, *session, uint16, int64, bool) error { return nil }

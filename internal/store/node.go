@@ -214,6 +214,9 @@ func (n *node) vet(ctx context.Context, ops []op, results []Result, s *session, 
 			signal(n.beatNow)
 		case noGrant != nil && r.Status == OK && o.grants():
 			*r = failure(noGrant.after(ran))
+		case r.Status == OK && o.grants() && !n.lists(o.Ticket.slot):
+			*r = failure(errNewSlot.after(ran))
+			signal(n.beatNow)
 		default:
 			// Redis started the lease no earlier than the batch left.
 			r.Until = min(sent+min(o.Lease, n.Grace), limit)
@@ -246,10 +249,10 @@ func (n *node) listening() bool {
 	return v.session != nil && v.session.listening.Load()
 }
 
-// trusts says whether a hand-off counts as soon as it is heard of.
-func (n *node) trusts(s *session) bool {
+// trusts says whether a hand-off in the slot counts as soon as it is heard of.
+func (n *node) trusts(s *session, slot uint16) bool {
 	v := n.view.Load()
-	return v.usable() && v.session == s && v.replicas == 0 && !v.evicts && v.limit == spec.Never && v.grantError() == nil
+	return v.usable() && v.session == s && v.replicas == 0 && !v.evicts && v.limit == spec.Never && v.grantError() == nil && n.lists(slot)
 }
 
 var errUnconfirmed = &Error{Kind: Delay, retry: true, cause: errors.New("the master has lost a replica, and most sentinels, or most of the cluster's masters, have not confirmed " +

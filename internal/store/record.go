@@ -44,6 +44,8 @@ type record struct {
 	// Sentinels is the most that have been heard at once. Without it, a locker on
 	// the small side of a split would hear one of one.
 	Sentinels int `json:"sentinels,omitempty"`
+
+	territory // on a cluster; see arrival.go
 }
 
 // parseRecord returns no record for a text that is not one.
@@ -203,7 +205,8 @@ func (s masterState) advance(newMaster bool, p probe, config spec.Redis) record 
 func (r record) worthWriting(next record) bool {
 	const slack = 400
 	return next.Beat-r.Beat > slack || next.Until-r.Until > slack || next.Confirmed-r.Confirmed > slack ||
-		next.Server != r.Server || next.Stream != r.Stream || next.Replicas != r.Replicas || next.Sentinels != r.Sentinels
+		next.Server != r.Server || next.Stream != r.Stream || next.Replicas != r.Replicas || next.Sentinels != r.Sentinels ||
+		!next.equal(r.territory)
 }
 
 // awaited returns how many replicas must acknowledge a write.

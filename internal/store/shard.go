@@ -17,12 +17,17 @@ type shard struct {
 	homeSlots atomic.Pointer[[]uint16]
 	// noSpans is set once the server has refused a script that spans slots.
 	noSpans atomic.Bool
+	listed  atomic.Pointer[slotSet] // the slots in its record
+
+	// Only its heartbeat touches these.
+	latest  survey
+	pending *survey // the first that the record does not match
 }
 
 func (s *shard) homes() []uint16 { return *s.homeSlots.Load() }
 
-func (s *shard) owns(lock string) bool {
-	return s.cluster.slots.Load().bySlot[slotOf(lock)] == s.node.Load()
+func (s *shard) owns(slot uint16) bool {
+	return s.cluster.slots.Load().bySlot[slot] == s.node.Load()
 }
 
 // check refuses a cluster client whose map is made up, and whose servers are no
@@ -113,12 +118,8 @@ func (s *shard) isNamed(ctx context.Context, own *session, slot uint16) bool {
 		} else if session == nil {
 			return ""
 		}
-		for _, span := range session.client.ClusterSlots(ctx).Val() { //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
-			if span.Start <= int(slot) && int(slot) <= span.End && len(span.Nodes) > 0 {
-				return span.Nodes[0].ID
-			}
-		}
-		return ""
+		owners, _ := session.slotOwners(ctx) // a master that does not answer names nobody
+		return owners.of(slot)
 	}
 	masters := slices.Collect(maps.Values(s.cluster.slots.Load().byAddr))
 	self, ids, agreeing := slices.Index(masters, s.node.Load()), each(masters, ownerID), 0
@@ -145,12 +146,7 @@ func (s *shard) spread(ctx context.Context, session *session, home uint16, value
 		}
 	})
 	for cmd := range cmds {
-		err := cmd.Err()
-		if _, ask := redis.IsAskError(err); ask && overwrite {
-			// The slot is migrating, and its grace key may have left ahead of a lock that is lost.
-			s.cluster.forward(cmd)
-		}
-		if err != nil && !isRedirection(err) && !redis.HasErrorPrefix(err, "CLUSTERDOWN Hash slot not served") {
+		if err := cmd.Err(); err != nil && !isRedirection(err) && !redis.HasErrorPrefix(err, "CLUSTERDOWN Hash slot not served") {
 			return err
 		}
 	}

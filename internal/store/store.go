@@ -11,7 +11,7 @@
 //
 // Beside that, each node has a heartbeat (heartbeat.go, beat.go) that applies the
 // rule for lost locks (record.go), and a subscription (inbox.go). What is particular to a
-// cluster is in cluster.go and shard.go, behind the router and keyspace interfaces.
+// cluster is in cluster.go, shard.go and arrival.go, behind the router and keyspace interfaces.
 package store
 
 import (

@@ -74,6 +74,13 @@ func (l *layout) own(slot uint16, name string) string {
 	return l.prefix + spec.Reserved + l.tag(slot) + name
 }
 
+func (l *layout) slot(lock string) uint16 {
+	if !l.cluster {
+		return 0
+	}
+	return slotOf(lock)
+}
+
 func (l *layout) tag(slot uint16) string {
 	if !l.cluster {
 		return ""
@@ -109,8 +116,6 @@ func (l *layout) ticket(key, owner string, serial uint64, terms Terms) *Ticket {
 	}
 	names := string(append(append(b, l.process...), terms.Route[:min(len(terms.Route), maxRoute)]...))
 	t.lock, t.id = names[:split], names[split:]
-	if l.cluster {
-		t.slot = slotOf(t.lock)
-	}
+	t.slot = l.slot(t.lock)
 	return t
 }
