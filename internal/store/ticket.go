@@ -1,9 +1,11 @@
 package store
 
 import (
+	"bytes"
 	"crypto/rand"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -16,6 +18,10 @@ const Readers = 0
 
 // maxRoute bounds the text that is stored with each holder.
 const maxRoute = 200
+
+// zeros pad the serial of an id that may enter a line. Redis keeps a zset whose members
+// have 64 bytes or less as a plain list, and searching that doubles what readers cost.
+var zeros = bytes.Repeat([]byte("0"), 64)
 
 // Terms say how a ticket asks for its key.
 type Terms struct {
@@ -114,7 +120,11 @@ func (l *layout) ticket(key, owner string, serial uint64, terms Terms) *Ticket {
 	if terms.Queues {
 		b[len(b)-1] = '1'
 	}
-	names := string(append(append(b, l.process...), terms.Route[:min(len(terms.Route), maxRoute)]...))
+	b = append(append(b, l.process...), terms.Route[:min(len(terms.Route), maxRoute)]...)
+	if short := len(zeros) - len(b[split:]); short > 0 && (terms.Limit != 1 || terms.Queues) {
+		b = slices.Insert(b, split+len(owner)+1, zeros[:short]...)
+	}
+	names := string(b)
 	t.lock, t.id = names[:split], names[split:]
 	t.slot = l.slot(t.lock)
 	return t
