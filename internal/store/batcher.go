@@ -24,9 +24,9 @@ const (
 	laneSpacing = 100 * time.Microsecond
 	maxLanes    = 64
 	// stall is how long a batch may hold up the next, in case its connection
-	// died. Then one of the spareLanes is used. Of those, renewalLanes are for renewals alone.
-	stall                    = 10 * time.Millisecond
-	spareLanes, renewalLanes = 16, 2
+	// died. Then one of the spareLanes is used.
+	stall      = 10 * time.Millisecond
+	spareLanes = 16
 	// fewCallers is the most that gain by each carrying a batch of their own.
 	fewCallers = 3
 	// shortLink is the longest round trip at which a caller carries its own batch, and
@@ -233,14 +233,13 @@ func (b *batcher) lanes() int {
 // goodLanes is how many good batches may be in flight.
 func (b *batcher) goodLanes() int { return 2*b.lanes() + 2 }
 
-// next returns the queue whose first batch could leave, or nil. A renewal always
-// finds a free lane, even if more are in use than lanes now allows, and little work
-// ahead of it in Redis.
+// next returns the queue whose first batch could leave, or nil. A renewal finds a
+// lane however many the others have taken, and little work ahead of it in Redis.
 func (b *batcher) next() *[]*batch {
 	switch lanes := b.lanes(); {
-	case len(b.renewals) > 0 && (len(b.flying) < lanes+spareLanes || b.renewing() < renewalLanes):
+	case len(b.renewals) > 0 && b.renewing() < lanes+spareLanes:
 		return &b.renewals
-	case len(b.backlog) > 0 && len(b.flying) < lanes+spareLanes-renewalLanes && b.load < max(lanes, 2)*maxBatch:
+	case len(b.backlog) > 0 && len(b.flying) < lanes+spareLanes && b.load < max(lanes, 2)*maxBatch:
 		return &b.backlog
 	}
 	return nil

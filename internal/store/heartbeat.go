@@ -16,8 +16,6 @@ const (
 	// resubscribeWait is how long the lockers that used a local server before it
 	// restarted have to show themselves.
 	resubscribeWait = 200 * time.Millisecond
-	// longestStart is ample for that, even where they cannot subscribe, and get two beats more.
-	longestStart = 2 * (beatEvery + resubscribeWait)
 	// replicaProbe is how long an unknown replica has to show itself without INFO.
 	replicaProbe = 50 * time.Millisecond
 )

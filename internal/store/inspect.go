@@ -29,7 +29,7 @@ type State struct {
 	Key     string
 	Waiters int
 	Holders []Holder // by fence
-	cleared Holder   // on a node of a quorum: the newest mark that was revoked; its id is the whole note
+	cleared Holder   // on a node of a quorum: the newest mark that was revoked
 }
 
 // Holder is a grant, a mark, a parked key or a foreign value.
@@ -145,11 +145,9 @@ func (s *sender) scan(ctx context.Context, prefix string) iter.Seq2[[]string, er
 }
 
 func (n *node) scan(ctx context.Context, prefix string, cursor uint64) (keys []string, next uint64, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, n.Timeout+longestStart)
-	defer cancel()
-	v, failure := n.current(ctx)
-	for failure == errStarting && sleep(ctx, resubscribeWait/10, nil) {
-		v, failure = n.current(ctx)
+	v, failure := n.view.Load(), (*Error)(nil)
+	if !v.usable() {
+		v, failure = n.fresh(ctx)
 	}
 	if failure != nil {
 		return nil, 0, failure

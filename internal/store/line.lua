@@ -295,6 +295,13 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
   -- every function anew on each call.
   local function other(key, op, id)
     local verb, holds = op.verb, key.owner == id and key.state == 'held'
+    local cleared -- the note of the newest mark that was cleared
+    if op.cleared then
+      local note, ends = call('GET', op.cleared), now + call('PTTL', op.cleared)
+      if ledger and not note then ends, note = match(call('HGET', ledger, op.cleared) or '', '^(%d+) (.*)') end
+      local number, owner = match(note or '', '^(%d+) (.*)')
+      cleared = number and { fence = number + 0, owner = owner, ends = ends + 0 }
+    end
 
     -- adopt is renew for a quorum's holder, whose fence becomes b on every node.
     if verb == 'adopt' then
@@ -357,9 +364,10 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     -- has the mark.
     elseif verb == 'clear' then
       if key.state == 'done' and (key.owner == op.data or key.fence + 0 <= op.b) then admit(key, true) end
-      local note = call('GET', op.cleared) or ''
-      if op.b >= (match(note, '^(%d+) ') or 0) + 0 then note = format('%d ', op.b) .. op.data end
-      call('SET', op.cleared, note, 'PX', format('%d', math.max(op.a, call('PTTL', op.cleared))))
+      local note, ends = format('%d ', op.b) .. op.data, math.max(now + op.a, cleared and cleared.ends or 0)
+      if cleared and cleared.fence > op.b then note = format('%d ', cleared.fence) .. cleared.owner end
+      call('SET', op.cleared, note, 'PX', format('%d', ends - now))
+      if ledger then call('HSET', ledger, op.cleared, format('%d ', ends) .. note) end
       return 'ok'
     end
 
@@ -378,8 +386,7 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     if key.value and #list == 0 and op.b == 0 then
       describe(sub(key.value, 1, 4) == 'rl1:' and not key.shared and 'malformed' or 'foreign', '', 0, endOf(key) - now)
     end
-    local cleared = op.cleared and call('GET', op.cleared)
-    if cleared then describe('cleared', cleared, (match(cleared, '^(%d+) ') or 0) + 0, 0) end
+    if cleared then describe('cleared', cleared.owner, cleared.fence, 0) end
     return 'ok', line(key, 'ZCOUNT', '-inf', '(-2e15') or 0, list
   end
 

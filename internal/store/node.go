@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -224,21 +225,34 @@ func (n *node) vet(ctx context.Context, ops []op, results []Result, s *session, 
 	}
 }
 
+// fresh asks for a heartbeat, and returns its view. Each beat has the timeout, but the
+// wait for an empty local server's earlier lockers is not Redis's slowness.
+func (n *node) fresh(ctx context.Context) (*view, *Error) {
+	v := n.view.Load()
+	if v.err != nil && v.err != errStarting && v.err.Kind != Outage {
+		return nil, v.err // after a refusal the heartbeat keeps its own pace
+	}
+	for {
+		step, cancel := context.WithTimeout(ctx, n.Timeout)
+		next, err := n.nextView(step, v)
+		cancel()
+		if err != nil {
+			return nil, err
+		}
+		if v = next; v.err != errStarting {
+			return v, v.err
+		}
+	}
+}
+
 // ready asks the master afresh, and returns why it cannot grant, or nil.
 func (n *node) ready(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, n.Timeout+longestStart)
-	defer cancel()
-	v, err := n.view.Load(), (*Error)(nil)
-	for asked := false; err == nil && (v.err == errStarting || !asked && (v.err == nil || v.err.Kind == Outage)); asked = true {
-		v, err = n.nextView(ctx, v)
+	v, err := n.fresh(ctx)
+	if err == nil {
+		err = cmp.Or(v.grantError(), v.degraded)
 	}
 	if err != nil {
 		return err
-	}
-	for _, err := range []*Error{v.err, v.grantError(), v.degraded} {
-		if err != nil {
-			return err
-		}
 	}
 	return nil
 }

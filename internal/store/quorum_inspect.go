@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"strings"
 
 	"github.com/routelock/routelock/internal/spec"
 )
@@ -41,7 +40,7 @@ type holderCopy struct {
 // isRevoked says whether a member knows that this mark was revoked, or a newer one.
 func (o memberStates) isRevoked(mark Holder) bool {
 	return slices.ContainsFunc(o, func(s *State) bool {
-		return s != nil && s.cleared.id != "" && (mark.Fence <= s.cleared.Fence || mark.id != "" && strings.HasSuffix(s.cleared.id, mark.id))
+		return s != nil && s.cleared.id != "" && (mark.Fence <= s.cleared.Fence || mark.id == s.cleared.id)
 	})
 }
 

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"fmt"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -92,7 +91,7 @@ func TestWhichMarkStands(t *testing.T) {
 	older, newer := Holder{State: StateDone, Fence: 1, id: "a.1"}, Holder{State: StateDone, Fence: 2, id: "a.2"}
 	has := func(mark Holder) *State { return &State{Holders: []Holder{mark}} }
 	revoked := func(mark Holder) *State {
-		return &State{cleared: Holder{Fence: mark.Fence, id: fmt.Sprint(mark.Fence, " ", mark.id)}}
+		return &State{cleared: Holder{Fence: mark.Fence, id: mark.id}}
 	}
 	for name, c := range map[string]struct {
 		states memberStates
@@ -113,7 +112,7 @@ func TestWhichMarkStands(t *testing.T) {
 }
 
 func TestMarkOfAMemberThatFallsSilentStandsUnlessItWasRevoked(t *testing.T) {
-	for want, others := range map[Status]State{Done: {}, OK: {cleared: Holder{Fence: 1, id: "1 a.1"}}} {
+	for want, others := range map[Status]State{Done: {}, OK: {cleared: Holder{Fence: 1, id: "a.1"}}} {
 		synctest.Test(t, func(t *testing.T) {
 			q := newFakeQuorum(t, func(member int, o op) Result {
 				switch {
@@ -135,7 +134,7 @@ func TestRevokedMarkIsNoHolder(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		answers := []Result{
 			notReached,
-			{Number: 5, state: &State{cleared: Holder{Fence: 1, id: "1 a.1"}}},
+			{Number: 5, state: &State{cleared: Holder{Fence: 1, id: "a.1"}}},
 			{Status: Done, Number: 1, state: &State{Holders: []Holder{{State: StateDone, Fence: 1, id: "a.1"}}}},
 		}
 		q := newFakeQuorum(t, func(member int, _ op) Result { return answers[member] })

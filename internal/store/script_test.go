@@ -137,9 +137,22 @@ func TestEvictedMarkComesBackWithoutItsResult(t *testing.T) {
 }
 
 func TestNoteOfAClearedMarkKeepsTheNewestFenceAndTheLongestLife(t *testing.T) {
+	for _, evicts := range []bool{false, true} {
+		noteKeepsTheNewestFenceAndTheLongestLife(t, evicts)
+	}
+}
+
+func noteKeepsTheNewestFenceAndTheLongestLife(t *testing.T, evicts bool) {
+	const note = "lock:%rl:cleared:k"
 	s := newScripted(t)
-	forget := func(fence int64, life time.Duration) {
-		s.send([]op{newOp(Request{Verb: clearMark, Ticket: s.NewTicket("k", Terms{Limit: 1}), Lease: life, Fence: fence, Data: "an id"})})
+	s.ledger = evicts
+	s.server.SetTime(time.Now())
+	var life time.Duration
+	forget := func(fence int64, lease time.Duration) {
+		s.send([]op{newOp(Request{Verb: clearMark, Ticket: s.NewTicket("k", Terms{Limit: 1}), Lease: lease, Fence: fence, Data: "an id"})})
+		if life = s.server.TTL(note); evicts {
+			s.server.Del(note)
+		}
 	}
 	holder := s.NewTicket("k", Terms{Limit: 1})
 	fence := s.all(Acquire, holder)[0].Number
@@ -150,7 +163,7 @@ func TestNoteOfAClearedMarkKeepsTheNewestFenceAndTheLongestLife(t *testing.T) {
 	forget(fence+1, time.Minute)
 	forget(fence-2, time.Second)
 	state := s.all(inspect, s.NewTicket("k", Terms{Limit: 1, Once: true}))[0].state
-	if life := s.server.TTL("lock:%rl:cleared:k"); len(state.Holders) > 0 || state.cleared.Fence != fence+1 || life != time.Hour {
-		t.Errorf("%+v for %v, after a mark with fence %d", state, life, fence)
+	if len(state.Holders) > 0 || state.cleared.Fence != fence+1 || life != time.Hour {
+		t.Errorf("%+v for %v, after a mark with fence %d; evicted: %v", state, life, fence, evicts)
 	}
 }

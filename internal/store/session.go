@@ -62,7 +62,7 @@ func newSession(ctx context.Context, app *redis.Options, timeout time.Duration) 
 	s.ctx, s.end = context.WithCancel(ctx)
 
 	o := *app
-	o.PoolSize, o.MinIdleConns, o.MaxIdleConns, o.MaxActiveConns = maxLanes+spareLanes+4, 0, 0, 0
+	o.PoolSize, o.MinIdleConns, o.MaxIdleConns, o.MaxActiveConns = 2*(maxLanes+spareLanes)+4, 0, 0, 0
 	o.PoolFIFO, o.PipelinePoolSize, o.MaxConcurrentDials = false, -1, 0
 	o.ReadTimeout, o.WriteTimeout, o.PoolTimeout, o.ContextTimeoutEnabled = timeout, timeout, timeout, true
 	o.MaxRetries, o.DialerRetries = -1, 1
