@@ -110,14 +110,7 @@ func (a *acquisition) complete() error {
 	}
 	k.granted = max(a.start, a.lastGrant)
 	for _, lease := range k.leases {
-		if len(lease.users) > 1 {
-			continue // it was re-entered, and keeps its terms
-		}
-		if l.is(closed) {
-			k.granted = 0
-			return errClosed
-		}
-		if a.MaxHold > 0 {
+		if a.MaxHold > 0 && len(lease.users) == 1 { // one that was re-entered keeps its terms
 			lease.endAt(k.granted + a.MaxHold)
 		}
 	}
@@ -206,7 +199,7 @@ func (a *acquisition) refusal(key string, result store.Result) error {
 	case result.Status != store.Failed:
 		a.sawHolder = true
 		return ErrBusy
-	case a.FailOpen && result.Err.Kind == store.Outage && a.locker.holdsExclusively(key):
+	case a.FailOpen && result.Err.Kind == store.Outage && a.locker.excludes(key, a.limit()):
 		return ErrBusy // it must not run unlocked beside this process's own holder
 	}
 	return unavailable(result.Err)

@@ -225,6 +225,22 @@ func TestResumeThatFailsLeavesTheKeyParked(t *testing.T) {
 	r.is(r.resumeRace(token, direct).Release(), nil)
 }
 
+func TestResumeThatIsUnderWayOutlivesClose(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm()
+	token := r.park(r.hold(l, "seat"), time.Hour)
+	r.hold(l, "other") // so that Close returns at once
+	caught, deliver := r.proxy.Hold("resume ")
+	go func() {
+		<-caught
+		_ = l.Close()
+		deliver()
+	}()
+	lock, err := l.Resume(background, token)
+	r.is(err, nil)
+	r.is(lock.Release(), nil)
+}
+
 func TestParkThatFailsFreesTheKey(t *testing.T) {
 	r := newRig(t)
 	lock := r.hold(r.proxied.warm(core.WithTimeout(500*time.Millisecond)), "seat", longTTL)

@@ -25,7 +25,7 @@ func Listening(l *Locker, key string) bool {
 func Footprint(l *Locker) int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return int(l.callers.Load()) + len(l.schedule.leases) + len(l.sharing) + len(l.latest) + len(l.lines) + len(l.waiting)
+	return int(l.callers.Load()) + len(l.schedule.leases) + len(l.sharing) + len(l.shares) + len(l.latest) + len(l.lines) + len(l.waiting)
 }
 
 // SilenceTimers keeps the Locker from renewing or cancelling on its own.

@@ -461,3 +461,42 @@ func TestWaitersWhoseLineIsGoneAllGetTheKeyInOrder(t *testing.T) {
 		lock = r.result(waiter, nil)
 	}
 }
+
+func TestWaiterThatIsLastToFindItsLineGoneKeepsItsTurn(t *testing.T) {
+	r := newRig(t)
+	early, late := r.proxied.warm(), r.warm()
+	lock := r.hold(late, "k", longTTL)
+	first, second := r.join(early, "k", longTTL), r.join(late, "k", longTTL)
+	r.proxy.Cut()
+	r.each("del", r.prefix+"%rl:line:k")
+	r.until("the second has queued again", func() bool { return r.inspect(late, "k").Waiters == 1 })
+	r.proxy.Heal()
+	r.until("the first has queued again", func() bool { return r.inspect(late, "k").Waiters == 2 })
+	r.is(lock.Release(), nil)
+	r.is(r.result(first, nil).Release(), nil)
+	r.is(r.result(second, nil).Release(), nil)
+}
+
+func TestFailOpenHeedsThisProcesssSharedHolders(t *testing.T) {
+	r := newRig(t)
+	l := r.warm(core.WithGracePeriod(time.Hour), core.WithTimeout(2*time.Second))
+	writer, reader, oneOfTwo := core.MaxHolders(1), core.Shared(), core.MaxHolders(2)
+	read := r.hold(l, "read", reader, longTTL)
+	for _, key := range []string{"half", "full", "full"} {
+		r.hold(l, key, oneOfTwo, longTTL)
+	}
+	r.server.Kill()
+	for _, c := range []struct {
+		key  string
+		kind core.Option
+		want error
+	}{
+		{"read", writer, core.ErrBusy}, {"read", oneOfTwo, core.ErrBusy}, {"read", reader, nil},
+		{"half", writer, core.ErrBusy}, {"half", reader, core.ErrBusy}, {"half", oneOfTwo, nil},
+		{"full", oneOfTwo, core.ErrBusy},
+	} {
+		r.is(l.Do(background, c.key, succeed, c.kind, core.FailOpen()), c.want)
+	}
+	_ = read.Release() // Redis is down
+	r.is(l.Do(background, "read", succeed, core.FailOpen()), nil)
+}

@@ -87,8 +87,27 @@ func (e *lease) start(now spec.Instant) {
 		e.locker.latest[e.key] = e
 	} else {
 		e.locker.sharing[e.ticket.Serial] = e
+		e.locker.shares[e.share()]++
 	}
 	e.plan(now)
+}
+
+// A share is a key as readers hold it, or as a semaphore.
+type share struct {
+	key     string
+	readers bool
+}
+
+func (e *lease) share() share { return share{e.key, e.limit == store.Readers} }
+
+// become moves the lease on to a later state.
+func (e *lease) become(state leaseState) {
+	if shares := e.locker.shares; e.state == live && e.limit != 1 {
+		if shares[e.share()]--; shares[e.share()] == 0 {
+			delete(shares, e.share())
+		}
+	}
+	e.state = state
 }
 
 // renewAt returns when to renew: with two thirds of the validity left, but not at once if
@@ -140,7 +159,7 @@ func (e *lease) expire() {
 // lose cancels the users. The key stays in Redis, if it still is, until they
 // have left or the lease ends.
 func (e *lease) lose(reason error) {
-	e.state = lost
+	e.become(lost)
 	e.locker.schedule.set(e, spec.Never)
 	for _, k := range e.users {
 		k.lose(reason)
@@ -155,7 +174,7 @@ func (k *Lock) leave(leases, unused []*lease) []*lease {
 		if e.users = slices.Delete(e.users, i, i+1); len(e.users) > 0 {
 			continue
 		}
-		e.state = ending
+		e.become(ending)
 		e.locker.schedule.remove(e)
 		if e.limit != 1 {
 			delete(e.locker.sharing, e.ticket.Serial)

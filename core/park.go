@@ -49,7 +49,7 @@ func (k *Lock) Park(d time.Duration) (token string, err error) {
 	for i, e := range leases {
 		parked, data := l.store.Parking(e.key, nameOf(token), k.route)
 		reqs[i] = store.Request{Verb: store.Park, Ticket: e.ticket, Lease: d, Fence: e.fence, Data: data}
-		undo[i] = store.Request{Verb: store.Release, Ticket: parked, Lease: d}
+		undo[i] = store.Request{Verb: store.Release, Ticket: parked, Lease: l.validity(e.ttl)}
 	}
 	var loss, failure error
 	for _, result := range l.store.DoAll(context.Background(), reqs) {
@@ -63,7 +63,7 @@ func (k *Lock) Park(d time.Duration) (token string, err error) {
 		l.forget(leases)
 	} else {
 		token = ""
-		l.store.Background(func() { // each key is now the holder's or parked, in that order
+		l.store.Background(func() { // each key is now the holder's or parked
 			_, _ = l.release(leases)
 			l.store.DoAll(context.Background(), undo)
 		})

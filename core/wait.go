@@ -23,7 +23,7 @@ type waiter struct {
 	place   place
 	// summoned lets it ask once for a place or the key, whoever is ahead of it.
 	summoned bool
-	// lostNumber is that of a place that is gone. Waiters ask again in its order.
+	// lostNumber is that of a place that is gone. It asks for that place again, in its turn.
 	lostNumber int64
 
 	// It sleeps until it is due to ask Redis, or is woken by a message or a loss.
@@ -95,15 +95,16 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 		case store.Queued:
 			w.place.number, w.place.until = result.Number, max(w.place.until, result.Until)
 			w.err, a.sawHolder = ErrBusy, true
-		case store.Lost, store.Revoked: // its place is gone, so it starts again at the back
+		case store.Lost, store.Revoked: // its place is gone
+			w.lostNumber = w.place.number
 			if result.Status == store.Revoked {
+				w.lostNumber = 0 // it has had its turn
 				revoked := store.Request{Verb: store.Release, Ticket: w.place.ticket, Lease: a.ttl()}
 				l.store.Background(func() { l.store.Persist(revoked) })
 			}
 			if w.element != nil {
 				waiterAt(w.element.Next()).hurry(spec.Now()) // the whole line may be gone
 			}
-			w.lostNumber = w.place.number
 			l.forgetPlace(w)
 			result.HolderLeft = time.Nanosecond
 		default:
@@ -131,6 +132,7 @@ func (a *acquisition) poll(w *waiter) store.Result {
 	req := store.Request{Verb: store.Renew, Ticket: w.place.ticket, Lease: a.ttl()}
 	if !w.isPlaced() {
 		req = a.request(w.key, true)
+		req.Place = w.lostNumber
 		w.place.ticket, l.waiting[req.Ticket.Serial] = req.Ticket, w // a message can overtake the answer
 	} else {
 		w.place.interrupt = cancel

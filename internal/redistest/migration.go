@@ -24,34 +24,55 @@ func (c *ClusterSet) Migrate(key string) *Migration {
 	return m
 }
 
-// Strip leaves the master of a Redis key that key's slot alone. Its other slots,
-// which must be empty, go to another master.
-func (c *ClusterSet) Strip(key string) {
+// MigrateTo is Migrate to the given master.
+func (c *ClusterSet) MigrateTo(key string, to *Server) {
 	c.t.Helper()
-	from, kept, masters := c.MasterFor(key), c.Slot(key), c.Masters()
-	to, first := masters[(slices.Index(masters, from)+1)%len(masters)], slices.Index(masters, from)
-	for _, master := range append([]*Server{to}, masters...) {
-		client := master.dial()
+	c.beginMigration(key, to).Finish()
+}
+
+// Strip leaves one of the first masters only the slots of these Redis keys. Its
+// other slots, which must be empty, go to the first master.
+func (c *ClusterSet) Strip(master *Server, keys ...string) {
+	c.t.Helper()
+	var kept []int
+	for _, key := range keys {
+		kept = append(kept, c.Slot(key))
+	}
+	masters := c.Masters()
+	index := slices.Index(masters, master)
+	first, last := index*slots/len(masters), (index+1)*slots/len(masters)-1
+	must(c.t, masters[0].do("cluster", "bumpepoch").Err()) // or replicas would not believe its claim
+	for _, node := range masters {
+		client := node.dial()
 		pipe := client.Pipeline()
-		for slot := first * slots / len(masters); slot < (first+1)*slots/len(masters); slot++ {
-			if slot != kept {
-				pipe.Do(ctx, "cluster", "setslot", slot, "node", c.ids[to])
+		for slot := first; slot <= last; slot++ {
+			if !slices.Contains(kept, slot) {
+				pipe.Do(ctx, "cluster", "setslot", slot, "node", c.ids[masters[0]])
 			}
 		}
 		_, err := pipe.Exec(ctx)
 		must(c.t, errors.Join(err, client.Close()))
 	}
-	c.Settle()
+	Await(c.t, func() error {
+		if slices.ContainsFunc(c.Nodes, func(node *Server) bool { return c.owner(node, first) != masters[0] || c.owner(node, last-1) != masters[0] }) {
+			return errors.New("a node does not know the slots' new master")
+		}
+		return nil
+	})
 }
 
 // BeginMigration starts to move the slot of a Redis key to another master. From
 // here on the old master redirects, with ASK, commands for keys that it lacks.
 func (c *ClusterSet) BeginMigration(key string) *Migration {
 	c.t.Helper()
-	c.setTimeout(patientTimeout) // Finish cuts the bus, which must start no failover
-	m := &Migration{From: c.MasterFor(key), cluster: c, key: key, slot: c.Slot(key)}
 	masters := c.Masters()
-	m.To = masters[(slices.Index(masters, m.From)+1)%len(masters)]
+	return c.beginMigration(key, masters[(slices.Index(masters, c.MasterFor(key))+1)%len(masters)])
+}
+
+func (c *ClusterSet) beginMigration(key string, to *Server) *Migration {
+	c.t.Helper()
+	c.setTimeout(patientTimeout) // Finish cuts the bus, which must start no failover
+	m := &Migration{From: c.MasterFor(key), To: to, cluster: c, key: key, slot: c.Slot(key)}
 	m.setSlot(m.To, "importing", m.From)
 	m.setSlot(m.From, "migrating", m.To)
 	return m

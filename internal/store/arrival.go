@@ -3,11 +3,7 @@ package store
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
-	"sync"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/routelock/routelock/internal/spec"
 )
@@ -35,9 +31,17 @@ func (t territory) equal(other territory) bool {
 // A survey is what a master said of itself, and when.
 type survey struct {
 	territory
-	id      string
-	at      spec.Instant
-	cleared bool // its slots may be listed
+	id string
+	at spec.Instant
+}
+
+// arrivals is a shard's part in this rule. Only its heartbeat touches it.
+type arrivals struct {
+	latest survey
+	// pending are the surveys that the record does not match yet, oldest first. The
+	// beat that is under way has cleared the first few.
+	pending []survey
+	cleared int
 }
 
 // territory implements keyspace.
@@ -49,30 +53,37 @@ func (s *shard) territory(ctx context.Context, session *session, home uint16, st
 	switch {
 	case !state.hasGraceKey: // its history starts now, with a pause if one is due
 		listed = actual
-	case state.record.describes(state.info), state.former != "" && state.former == state.record.Stream:
+	case state.record.describes(state.info), state.follows(state.record):
 		listed = state.record.territory // any other record has come with its slot
 	}
-	if p := s.pending; p != nil {
-		p.Slots = p.Slots.intersection(actual.Slots) // one that leaves and returns has arrived anew
-		p.cleared = spec.Now() >= p.at+s.cluster.Grace || s.cluster.areSound(ctx, union(listed.Peers, p.Peers), actual.Peers, p.at)
-		if p.cleared {
-			listed = territory{listed.Slots.union(p.Slots), p.Peers}
+	s.cleared = 0
+	for _, p := range s.pending {
+		if spec.Now() < p.at+s.cluster.Grace && !s.areSound(ctx, union(listed.Peers, p.Peers), p.at) {
+			break
 		}
+		listed = territory{listed.Slots.union(p.Slots), p.Peers}
+		s.cleared++
 	}
 	return territory{listed.Slots.intersection(actual.Slots), union(listed.Peers, actual.Peers)}, nil
 }
 
 // conclude implements keyspace.
-func (s *shard) conclude(r record, began spec.Instant, paused bool) {
-	s.listed.Store(&r.Slots)
-	s.cluster.findings.note(s.latest.id, finding{s.node.Load().options, r.Server, began, paused}, began-s.cluster.Grace)
-	switch {
-	case r.equal(s.latest.territory):
+func (s *shard) conclude(f finding) (heldUp bool) {
+	s.listed.Store(new(f.record.Slots))
+	s.cluster.findings.note(s.latest.id, f, f.began-s.cluster.Grace)
+	if f.record.equal(s.latest.territory) {
 		s.pending = nil
-	case s.pending == nil || s.pending.cleared:
-		s.pending = new(s.latest)
+		return false
+	}
+	s.pending = s.pending[s.cleared:]
+	for i, p := range s.pending {
+		s.pending[i].Slots = p.Slots.intersection(s.latest.Slots) // one that leaves and returns has arrived anew
+	}
+	if n := len(s.pending); n == 0 || !s.pending[n-1].equal(s.latest.territory) {
+		s.pending = append(s.pending, s.latest)
 		s.cluster.askAll()
 	}
+	return spec.Now() > s.pending[0].at+hurriedBeat
 }
 
 // lists implements keyspace.
@@ -100,39 +111,28 @@ func union(a, b []string) []string {
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(a, b))))
 }
 
-// A finding is what a heartbeat last made of a master.
-type finding struct {
-	options *redis.Options
-	runID   string
-	began   spec.Instant
-	paused  bool
-}
-
-// findings are a locker's, by node id.
-type findings struct {
-	mu   sync.Mutex
-	byID map[string]finding
-}
-
-// note keeps a finding, and forgets those from before oldest.
-func (f *findings) note(id string, latest finding, oldest spec.Instant) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	maps.DeleteFunc(f.byID, func(_ string, old finding) bool { return old.began < oldest })
-	f.byID[id] = latest
-}
-
-func (f *findings) of(id string) (finding, bool) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	latest, ok := f.byID[id]
-	return latest, ok
-}
-
-func (f *findings) forget(id string) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	delete(f.byID, id)
+// areSound says whether none of the peers had lost a live lease at that time. A new
+// master's record has no peer that left before it came, so its peers' peers count too.
+func (s *shard) areSound(ctx context.Context, peers []string, at spec.Instant) bool {
+	c := s.cluster
+	for _, id := range s.latest.Peers {
+		last, _ := c.findings.of(id)
+		peers = union(peers, last.record.Peers)
+	}
+	for _, id := range peers {
+		switch last, ok := c.findings.of(id); {
+		case id == s.latest.id:
+		case !ok, last.paused:
+			return false
+		case last.began >= at:
+		case slices.Contains(s.latest.Peers, id):
+			return false // its next heartbeat will say
+		case !last.stillHolds(ctx, at, c.Redis):
+			c.findings.forget(id) // so that it holds up no further beat
+			return false
+		}
+	}
+	return true
 }
 
 // askAll has every master's heartbeat look now.
@@ -141,30 +141,4 @@ func (c *cluster) askAll() {
 	for _, n := range c.slots.Load().byAddr {
 		signal(n.beatNow)
 	}
-}
-
-// areSound says whether none of the peers had lost a live lease at that time. One that
-// has given away its last slot has no heartbeat, and must still be the process that last had one.
-func (c *cluster) areSound(ctx context.Context, peers, masters []string, at spec.Instant) bool {
-	for _, id := range peers {
-		switch last, ok := c.findings.of(id); {
-		case !ok, last.paused:
-			return false
-		case last.began >= at:
-		case slices.Contains(masters, id), last.began < at-c.Grace:
-			return false
-		case !c.stillRuns(ctx, last):
-			c.findings.forget(id) // so that it holds up no further beat
-			return false
-		}
-	}
-	return true
-}
-
-func (c *cluster) stillRuns(ctx context.Context, last finding) bool {
-	ctx, cancel := context.WithTimeout(ctx, min(c.Timeout, beatEvery)/4)
-	defer cancel()
-	s := newSession(ctx, last.options, c.Timeout)
-	defer s.client.Close()
-	return last.runID != "" && parseInfo(s.client.Info(ctx, "server").Result()).runID == last.runID
 }

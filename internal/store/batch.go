@@ -70,6 +70,20 @@ func (b *batch) Err() error {
 	}
 }
 
+// A queue is batches of one kind that have yet to leave, oldest first.
+type queue struct {
+	batches []*batch
+	ops     int // in those batches
+	// Of its batches that have left, how many are not back, and their weight.
+	flying, load int
+}
+
+func (q *queue) pop() *batch {
+	batch := q.batches[0]
+	q.batches, q.ops = slices.Delete(q.batches, 0, 1), q.ops-len(batch.ops)
+	return batch
+}
+
 // A receipt stands for an op in a batch, or for its refusal.
 type receipt struct {
 	batch   *batch

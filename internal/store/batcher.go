@@ -55,12 +55,11 @@ type batcher struct {
 	stopped <-chan struct{}
 
 	mu        sync.Mutex
-	renewals  []*batch // served first
-	backlog   []*batch
+	renewals  queue // with waiters' polls
+	backlog   queue // all else
+	lastLeft  *queue
 	flying    []*batch // in the order in which they left
 	spare     [][]op   // the memory of batches that have landed
-	queued    int      // the operations in the backlog
-	load      int      // the weight that is flying
 	gathering bool     // a lane is about to take a batch
 	watching  bool     // watch is due to run
 
@@ -111,7 +110,7 @@ func (b *batcher) submit(ctx context.Context, op *op, only bool) receipt {
 
 // mayCarry says whether a new batch would be the next to leave, and soon be back.
 func (b *batcher) mayCarry(ctx context.Context) bool {
-	return b.demand() <= fewCallers && !b.gathering && len(b.renewals)+len(b.backlog) == 0 && b.load < maxBatch &&
+	return b.demand() <= fewCallers && !b.gathering && b.renewals.ops+b.backlog.ops == 0 && b.renewals.load+b.backlog.load < maxBatch &&
 		b.outage == nil && b.roundTrip > 0 && b.roundTrip < shortLink && b.server.isReady(ctx.Done() != nil)
 }
 
@@ -120,7 +119,7 @@ func (b *batcher) shed() *Error {
 	switch {
 	case b.outage != nil && b.trial != nil && b.trial.results == nil:
 		return b.outage
-	case b.queued >= maxBacklog, b.congested(b.timeout / 4):
+	case b.backlog.ops >= maxBacklog, b.congested(b.timeout / 4):
 		return errOverloaded
 	}
 	return nil
@@ -131,7 +130,7 @@ func (b *batcher) age(batch *batch) time.Duration { return b.now + b.timeout - b
 
 // congested says whether the backlog is long, and its head older than age.
 func (b *batcher) congested(age time.Duration) bool {
-	return b.queued >= congestion && b.age(b.backlog[0]) > age
+	return b.backlog.ops >= congestion && b.age(b.backlog.batches[0]) > age
 }
 
 // isGood says whether a batch has little to gain by waiting for company. Callers
@@ -151,23 +150,22 @@ func (b *batcher) join(o *op, only bool) receipt {
 	queue, weight := &b.backlog, o.weight()
 	if o.Verb == Renew {
 		queue = &b.renewals
-	} else {
-		b.queued++
 	}
+	queue.ops++
 	b.underWay++
 	b.peak = max(b.peak, b.underWay)
 	var last *batch
-	if n := len(*queue); n > 0 {
-		last = (*queue)[n-1]
+	if n := len(queue.batches); n > 0 {
+		last = queue.batches[n-1]
 	}
 	if last == nil || last.weight+weight > maxBatch || b.age(last) > b.timeout/10 ||
-		only && b.isGood(last) && len(b.flying)+len(*queue) < 2*b.goodLanes() {
+		only && b.isGood(last) && len(b.flying)+len(queue.batches) < 2*b.goodLanes() {
 		b.now = spec.Now()
 		last = &batch{deadline: b.now + b.timeout, over: make(chan struct{})}
 		if n := len(b.spare); n > 0 {
 			last.ops, b.spare = b.spare[n-1], b.spare[:n-1]
 		}
-		*queue = append(*queue, last)
+		queue.batches = append(queue.batches, last)
 		if !b.watching {
 			b.watching = true
 			time.AfterFunc(b.watchEvery(), b.watch)
@@ -184,14 +182,13 @@ func (b *batcher) watch() {
 	defer b.mu.Unlock()
 	now := spec.Now()
 	b.now = now
-	for len(b.renewals) > 0 && now >= b.renewals[0].deadline {
-		b.drop(&b.renewals, errTimeout)
-	}
-	for len(b.backlog) > 0 && now >= b.backlog[0].deadline {
-		b.drop(&b.backlog, errTimeout)
+	for _, queue := range []*queue{&b.renewals, &b.backlog} {
+		for queue.ops > 0 && now >= queue.batches[0].deadline {
+			b.drop(queue, errTimeout)
+		}
 	}
 	next := spec.Never
-	for _, batch := range slices.Concat(b.flying, b.renewals, b.backlog) {
+	for _, batch := range slices.Concat(b.flying, b.renewals.batches, b.backlog.batches) {
 		if batch.sent != 0 && now >= batch.deadline {
 			batch.fail(errTimeout.after(unknown))
 		}
@@ -233,40 +230,25 @@ func (b *batcher) lanes() int {
 // goodLanes is how many good batches may be in flight.
 func (b *batcher) goodLanes() int { return 2*b.lanes() + 2 }
 
-// next returns the queue whose first batch could leave, or nil. A renewal finds a
-// lane however many the others have taken, and little work ahead of it in Redis.
-func (b *batcher) next() *[]*batch {
-	switch lanes := b.lanes(); {
-	case len(b.renewals) > 0 && b.renewing() < lanes+spareLanes:
+// next returns the queue whose first batch could leave, or nil. Neither can use up the
+// other's lanes, and they take turns. A renewal finds little work ahead of it in Redis.
+func (b *batcher) next() *queue {
+	lanes := b.lanes()
+	others := b.backlog.ops > 0 && b.backlog.flying < lanes+spareLanes && b.backlog.load < max(lanes, 2)*maxBatch
+	switch {
+	case others && b.lastLeft == &b.renewals:
+		return &b.backlog
+	case b.renewals.ops > 0 && b.renewals.flying < lanes+spareLanes:
 		return &b.renewals
-	case len(b.backlog) > 0 && len(b.flying) < lanes+spareLanes && b.load < max(lanes, 2)*maxBatch:
+	case others:
 		return &b.backlog
 	}
 	return nil
 }
 
-// renewing is how many batches of renewals are in flight.
-func (b *batcher) renewing() (batches int) {
-	for _, batch := range b.flying {
-		if batch.ops[0].Verb == Renew {
-			batches++
-		}
-	}
-	return batches
-}
-
-// pop takes the first batch off a queue.
-func (b *batcher) pop(queue *[]*batch) *batch {
-	batch := (*queue)[0]
-	if *queue = slices.Delete(*queue, 0, 1); queue == &b.backlog {
-		b.queued -= len(batch.ops)
-	}
-	return batch
-}
-
 // drop fails the first batch of a queue.
-func (b *batcher) drop(queue *[]*batch, err *Error) {
-	batch := b.pop(queue)
+func (b *batcher) drop(queue *queue, err *Error) {
+	batch := queue.pop()
 	b.underWay -= len(batch.ops)
 	batch.fail(err)
 }
@@ -280,7 +262,7 @@ func (b *batcher) reserve() bool {
 	if queue == nil {
 		return false
 	}
-	if b.isGood((*queue)[0]) {
+	if b.isGood(queue.batches[0]) {
 		lanes = b.goodLanes()
 	}
 	b.gathering = len(b.flying) < lanes || b.now >= b.flying[len(b.flying)-1].sent+stall
@@ -319,7 +301,7 @@ func (b *batcher) lane() {
 
 // gather lets the callers that are ready to run join the batch that is reserved.
 func (b *batcher) gather() {
-	if queue := b.next(); queue != nil && !b.isGood((*queue)[0]) && b.demand() > 1 {
+	if queue := b.next(); queue != nil && !b.isGood(queue.batches[0]) && b.demand() > 1 {
 		b.mu.Unlock()
 		runtime.Gosched()
 		b.mu.Lock()
@@ -337,20 +319,22 @@ func (b *batcher) carry() {
 	if queue == nil {
 		return
 	}
-	batch := b.pop(queue)
-	batch.sent, b.flying, b.load = b.now, append(b.flying, batch), b.load+batch.weight
+	batch := queue.pop()
+	batch.sent, b.flying, b.lastLeft = b.now, append(b.flying, batch), queue
+	queue.flying, queue.load = queue.flying+1, queue.load+batch.weight
 	b.dispatch()
 
 	b.mu.Unlock()
 	results := b.server.exchange(batch, batch.ops)
 	b.mu.Lock()
+	queue.flying, queue.load = queue.flying-1, queue.load-batch.weight
 	b.land(batch, results)
 }
 
 func (b *batcher) land(landed *batch, results []Result) {
 	b.now = spec.Now()
 	b.flying = slices.DeleteFunc(b.flying, func(other *batch) bool { return other == landed })
-	b.underWay, b.load = b.underWay-len(landed.ops), b.load-landed.weight
+	b.underWay -= len(landed.ops)
 	if clear(landed.ops); len(b.spare) <= b.goodLanes() {
 		b.spare = append(b.spare, landed.ops[:0])
 	}

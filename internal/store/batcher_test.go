@@ -84,6 +84,36 @@ func TestRenewalFindsALaneAfterTheirNumberFalls(t *testing.T) {
 	})
 }
 
+// Exchanges take much longer than the heartbeat's round trip, as they do with a slow replica.
+func TestSteadyRenewalsStarveNothing(t *testing.T) {
+	for _, exchange := range []time.Duration{20 * time.Millisecond, 200 * time.Millisecond} {
+		for _, together := range []int{1, 100} {
+			synctest.Test(t, func(t *testing.T) {
+				b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
+					time.Sleep(exchange)
+					return make([]Result, len(ops))
+				}))
+				b.report(laneSpacing, nil)
+				var receipts []receipt
+				for i := range 1000 {
+					for range together {
+						receipts = append(receipts, b.submit(t.Context(), testOp(Renew), false))
+					}
+					if time.Sleep(3 * time.Millisecond); i%10 == 0 {
+						receipts = append(receipts, b.submit(t.Context(), testOp(Mark), true))
+					}
+				}
+				time.Sleep(2 * time.Second)
+				for _, r := range receipts {
+					if result, _ := r.wait(nil); result.Err != nil {
+						t.Fatalf("with %d renewals at a time, and exchanges of %v: %v", together, exchange, result.Err)
+					}
+				}
+			})
+		}
+	}
+}
+
 func TestBatchThatNeverLeftHadNoEffect(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {

@@ -107,7 +107,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		v.pausedUntil = min(found.readAt, spec.Now()) + left
 		h.announce(p, v.pausedUntil)
 	}
-	h.conclude(h.known, start, v.pausedUntil > 0)
+	v.heldUp = h.conclude(finding{h.options, h.known, v.pausedUntil > 0, start, s.now})
 	return v, nil
 }
 

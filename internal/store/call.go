@@ -97,7 +97,7 @@ const (
 
 func runOf(o *Request) run {
 	switch {
-	case o.Ticket.limit != 1:
+	case o.Ticket.limit != 1, o.Place != 0:
 		return others
 	case o.Verb == Mark, o.Verb == adopt:
 		return rewrites
@@ -233,6 +233,8 @@ const fewHolders, manyHolders = 16, 400
 func parameters(o *op) [2]int64 {
 	a, b := millis(o.Lease), o.Fence
 	switch ends := o.Verb == Release || o.Verb == Park; {
+	case o.Verb == Acquire:
+		b = o.Place
 	case o.Verb == inspect && o.Fence == 0:
 		a = fewHolders
 	case o.Verb == inspect:

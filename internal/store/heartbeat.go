@@ -78,8 +78,11 @@ func (h *heartbeat) run(ctx context.Context) {
 func (h *heartbeat) pace(v *view) (least, most time.Duration) {
 	if v.err == nil && v.degraded == nil {
 		h.troubleAt = 0
-		if h.session.sentinel && v.replicas > 0 {
+		switch {
+		case h.session.sentinel && v.replicas > 0:
 			return 5 * time.Millisecond, beatEvery / 2 // a promoted replica must be found while the promise stands
+		case v.heldUp:
+			return hurriedBeat, beatEvery // each request for that slot asks for a beat
 		}
 		return 5 * time.Millisecond, beatEvery
 	}

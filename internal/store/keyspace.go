@@ -1,10 +1,6 @@
 package store
 
-import (
-	"context"
-
-	"github.com/routelock/routelock/internal/spec"
-)
+import "context"
 
 // A keyspace is the keys that a master has: all of them, or a cluster's slots. It
 // has the rules in which the two differ.
@@ -25,8 +21,8 @@ type keyspace interface {
 	spread(ctx context.Context, s *session, home uint16, value int64, overwrite bool) error
 	// territory returns the slots and the peers that the master's record should list.
 	territory(ctx context.Context, s *session, home uint16, state masterState) (territory, error)
-	// conclude takes the record as a beat has left it, when that beat began, and whether it found a pause.
-	conclude(r record, began spec.Instant, paused bool)
+	// conclude takes what a beat has found, and says whether a new slot has had to wait for long.
+	conclude(f finding) (heldUp bool)
 	// lists says whether grants in the slot count.
 	lists(slot uint16) bool
 	// elects says whether other masters can promote this one's replica.
@@ -58,7 +54,7 @@ func (wholeServer) territory(context.Context, *session, uint16, masterState) (te
 	return territory{}, nil
 }
 
-func (wholeServer) conclude(record, spec.Instant, bool)                         {}
+func (wholeServer) conclude(finding) bool                                       { return false }
 func (wholeServer) lists(uint16) bool                                           { return true }
 func (wholeServer) owns(uint16) bool                                            { return true }
 func (wholeServer) homes() []uint16                                             { return []uint16{0} }

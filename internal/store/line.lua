@@ -264,8 +264,8 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     return 'ok', number + 0
   end
 
-  -- acquire grants the key for a ms, or a place in its line if the id queues. An id
-  -- that the key knows already is a repeated or a late one.
+  -- acquire grants the key for a ms, or a place in its line if the id queues: the last,
+  -- or b if that is given. An id that the key knows already is a repeated or a late one.
   local function acquire(key, op, id, known, limit, queues)
     if known or key.owner == id or key.state == 'done' then return renew(key, op, id, unpack(scores(key, { id }, 'epfr'))) end
     if (paused or not key.awaited) and fits(key, limit) then
@@ -276,8 +276,9 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     if queues ~= '1' then return 'busy' end
     writable = writable or call('PERSIST', clock) -- see apply
     fence, key.awaited = fence + 1, true
-    add(key, id, now + op.a, 'p', PLACE + fence)
-    return 'queued', fence, key.value and endOf(key) - now or -1
+    local place = op.b > 0 and op.b or fence
+    add(key, id, now + op.a, 'p', PLACE + place)
+    return 'queued', place, key.value and endOf(key) - now or -1
   end
 
   -- release ends a hold or a wait, and bars the id for b ms. The rest is what leave said of it.
@@ -324,9 +325,10 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
       admit(key)
       return holds and 'ok' or 'done'
 
-    -- park leaves the key to the id in data for a ms, and bars the holder's for b ms.
+    -- park leaves the key to the id in data for a ms, unless that is barred, and bars
+    -- the holder's for b ms.
     elseif verb == 'park' then
-      if holds then
+      if holds and not scores(key, { op.data }, 'e')[1] then
         write(key, 'rl1:' .. key.fence .. ':parked:' .. op.data, now + op.a)
         key.confirmed = true
       end

@@ -63,6 +63,7 @@ type view struct {
 	pausedUntil spec.Instant
 	blind       bool   // INFO does not identify the server
 	evicts      bool   // Redis may evict keys that have a TTL
+	heldUp      bool   // a new slot is waiting for other masters
 	refusal     *Error // why no grant counts, for some other reason
 	degraded    *Error // what will probably fail an acquire
 }

@@ -62,6 +62,14 @@ func (r record) describes(i info) bool {
 	return r.Beat > 0 && r.Server == i.runID && (r.Stream == i.stream || i.former == "")
 }
 
+// follows says whether this master was promoted from the one that wrote the record.
+func (i info) follows(r record) bool { return i.former != "" && i.former == r.Stream }
+
+// isReplicated says whether every write that has counted by now is on every replica.
+func (r record) isReplicated(now int64, config spec.Redis) bool {
+	return r.Replicas > 0 && (config.Replicas >= r.Replicas || r.Beat >= r.From && now < r.Until)
+}
+
 // A masterState is what a heartbeat finds on the master.
 type masterState struct {
 	now int64
@@ -125,8 +133,6 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 		written = s.lastFence / 1000
 	}
 	stale := s.now-written > promise
-	// A replica whose copy is under the promise has every write that has counted.
-	complete := r.Replicas > 0 && (config.Replicas >= r.Replicas || r.Beat >= r.From && s.now < r.Until)
 	started := s.now - millis(s.uptime)
 
 	switch {
@@ -136,7 +142,7 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 			return pause{s.now + grace, "its lock data is not recent, and without INFO that may be a restart or a failover (give the user +info)"}
 		}
 	case r.describes(s.info):
-	case s.former != "" && s.former == r.Stream && started <= r.Beat && complete:
+	case s.follows(r) && started <= r.Beat && r.isReplicated(s.now, config):
 	case s.former != "" && (r.Beat > 0 || stale):
 		return pause{s.now + grace, "it was promoted, and may lack a grant of the former master's"}
 	case r.Beat > 0 && (!h.newToLocal || r.Replicas > 0):

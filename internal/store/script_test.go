@@ -67,6 +67,21 @@ func TestAgreedFenceDoesNotUndoAReleaseOrAMarkInTheSameBatch(t *testing.T) {
 	}
 }
 
+// The holder's own release may be later still.
+func TestParkThatArrivesAfterItsUndoParksNothing(t *testing.T) {
+	s := newScripted(t)
+	holder := s.NewTicket("k", Terms{Limit: 1})
+	parked, data := s.Parking("k", "name", "")
+	s.all(Acquire, holder)
+	s.all(Release, parked)
+	if got := s.batch(Request{Verb: Park, Ticket: holder, Data: data})[0]; got.Status != Lost {
+		t.Errorf("%+v", got)
+	}
+	if s.all(Release, holder); s.server.Exists("lock:k") {
+		t.Error("the key is still taken")
+	}
+}
+
 func TestForeignValueOfAnyLengthIsBusy(t *testing.T) {
 	s := newScripted(t)
 	for size := range 100 {

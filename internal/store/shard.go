@@ -18,10 +18,7 @@ type shard struct {
 	// noSpans is set once the server has refused a script that spans slots.
 	noSpans atomic.Bool
 	listed  atomic.Pointer[slotSet] // the slots in its record
-
-	// Only its heartbeat touches these.
-	latest  survey
-	pending *survey // the first that the record does not match
+	arrivals
 }
 
 func (s *shard) homes() []uint16 { return *s.homeSlots.Load() }
@@ -48,13 +45,18 @@ func (s *shard) checkRedirection(error) error { return nil }
 func (s *shard) elects() bool                 { return true }
 
 // recall lets the known record stand in while slots move, as the home slot may then
-// have no record of this master, or an old one. A locker that knows none searches.
+// have no record of this master, or an old one. A locker that has no recent one searches.
 func (s *shard) recall(ctx context.Context, session *session, found masterState, known record) record {
 	if !found.hasGraceKey {
 		return found.record
 	}
-	if known.Beat == 0 && !found.record.describes(found.info) {
-		known = s.search(ctx, session, found.info)
+	// Any locker that runs rewrites the record this often. An older one may have left
+	// with its slot and come back.
+	const rewritten = 1500
+	if found.now-known.Beat > promise && (!found.record.describes(found.info) || found.now-found.record.Beat > rewritten) {
+		if newest := s.search(ctx, session, found.info); newest.Beat > known.Beat {
+			known = newest
+		}
 	}
 	if known.describes(found.info) && (!found.record.describes(found.info) || found.record.Beat < known.Beat) {
 		return known
@@ -62,8 +64,8 @@ func (s *shard) recall(ctx context.Context, session *session, found masterState,
 	return found.record
 }
 
-// search returns the newest record of this master in any of its slots. To miss it
-// costs a pause at worst, so errors are ignored.
+// search returns the newest record of this master in any of its slots. It ignores
+// errors: a slot may be on its way out, and any worse fault fails the rest of the beat.
 func (s *shard) search(ctx context.Context, session *session, info info) (newest record) {
 	slots := s.cluster.slots.Load()
 	cmds := s.pipeSlots(ctx, session, func(pipe redis.Pipeliner, slot uint16) {

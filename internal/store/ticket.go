@@ -103,9 +103,11 @@ func (l *layout) NewTicket(key string, terms Terms) *Ticket {
 }
 
 // Parking returns the ticket that holds key while it is parked under name,
-// which is letters and digits, and the Data for a Park or a Resume.
+// which is letters and digits, and the Data for a Park or a Resume. The ticket's
+// Release undoes a Park, even one that has yet to arrive.
 func (l *layout) Parking(key, name, route string) (t *Ticket, data string) {
 	t = l.ticket(key, name, 0, Terms{Limit: 1, Route: route})
+	t.unsure.Store(true)
 	return t, t.id
 }
 
