@@ -11,9 +11,6 @@ import (
 	"github.com/routelock/routelock/internal/redistest"
 )
 
-// reshardGrace lets a holder that is cut off outlast a restart and a migration.
-const reshardGrace = 2 * defaultGrace
-
 // lastOfItsMaster gives key's master no other slot, so that it leaves the map with that one.
 var lastOfItsMaster = topology{"the master's last slot", func(w *world) {
 	cluster.start(w)
@@ -67,7 +64,6 @@ func (w *world) forget(holder *process, key string, others ...*process) {
 func TestSlotThatLeavesBeforeItsMasterIsPausedAdmitsNoSecondHolder(t *testing.T) {
 	each(t, map[string]bool{"a new process": true, "one that was cut off": false}, func(t *testing.T, isNew bool) {
 		on(t, []topology{cluster, lastOfItsMaster}, func(w *world) {
-			w.grace = reshardGrace
 			holder, next := w.settled(w.process()), w.settled(w.process())
 			w.forget(holder, key, next)
 			w.cluster.Migrate(redisKey)
@@ -84,7 +80,6 @@ func TestSlotThatLeavesBeforeItsMasterIsPausedAdmitsNoSecondHolder(t *testing.T)
 func TestSlotThatGoesToANewMasterAdmitsNoSecondHolder(t *testing.T) {
 	const inSlot8191 = "{42163}" // it has the record of key's master
 	w := clusterWith("four masters", 4, 0).world(t)
-	w.grace = reshardGrace
 	fresh := w.servers[3]
 	w.cluster.Strip(w.master(), redisKey, inSlot8191)
 	w.cluster.Strip(fresh)
@@ -98,7 +93,6 @@ func TestSlotThatGoesToANewMasterAdmitsNoSecondHolder(t *testing.T) {
 func TestSlotThatReturnsAdmitsNoSecondHolder(t *testing.T) {
 	const inSlot10921 = "{4812}"
 	w := cluster.world(t)
-	w.grace = reshardGrace
 	holder, first := w.settled(w.process()), w.cluster.MasterFor(inSlot10921)
 	w.cluster.Migrate(inSlot10921)
 	w.must(w.hold(holder, inSlot10921).Release())
@@ -111,7 +105,6 @@ func TestSlotThatReturnsAdmitsNoSecondHolder(t *testing.T) {
 // The former master is still the same process, and the promoted one never had a heartbeat.
 func TestSlotThatLeavesAPromotedReplicaAdmitsNoSecondHolder(t *testing.T) {
 	w := replicatedCluster.world(t)
-	w.grace = reshardGrace
 	old := w.master()
 	w.cluster.Strip(old, redisKey)
 	holder, next := w.settled(w.process()), w.settled(w.process())
