@@ -199,7 +199,8 @@ func (a *acquisition) refusal(key string, result store.Result) error {
 	case result.Status != store.Failed:
 		a.sawHolder = true
 		return ErrBusy
-	case a.FailOpen && result.Err.Kind == store.Outage && a.locker.excludes(key, a.limit()):
+	case a.FailOpen && result.Err.Kind == store.Outage && (a.locker.holdsExclusively(key) || !a.locker.shares[key].admits(a.limit())):
+		a.sawHolder = true
 		return ErrBusy // it must not run unlocked beside this process's own holder
 	}
 	return unavailable(result.Err)

@@ -68,9 +68,10 @@ func (l *Locker) dismiss() {
 }
 
 // Close refuses new acquires and fails those who wait, with [ErrUnavailable].
-// It frees no lock: holders go on renewing until they release, and the last
-// one stops the Locker's goroutines and connections. It never closes the Redis
-// client. To let running work finish first, use [Locker.Shutdown].
+// An acquire that is already on its way to Redis may still succeed. Close frees no
+// lock: holders go on renewing until they release, and the last one stops the
+// Locker's goroutines and connections. It never closes the Redis client. To let
+// running work finish first, use [Locker.Shutdown].
 //
 // Close returns once the waiters have left Redis, or after [WithTimeout]. It is
 // safe to repeat, and always returns nil.

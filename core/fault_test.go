@@ -493,10 +493,21 @@ func TestFailOpenHeedsThisProcesssSharedHolders(t *testing.T) {
 	}{
 		{"read", writer, core.ErrBusy}, {"read", oneOfTwo, core.ErrBusy}, {"read", reader, nil},
 		{"half", writer, core.ErrBusy}, {"half", reader, core.ErrBusy}, {"half", oneOfTwo, nil},
-		{"full", oneOfTwo, core.ErrBusy},
+		{"full", oneOfTwo, core.ErrBusy}, {"full", core.MaxHolders(5), core.ErrBusy},
 	} {
 		r.is(l.Do(background, c.key, succeed, c.kind, core.FailOpen()), c.want)
 	}
+	if l.Do(background, "free", succeed, core.AlsoLock("read"), core.FailOpen(), core.Wait(time.Second)) == nil {
+		t.Error("a lock ran unlocked, though this process holds its second key")
+	}
 	_ = read.Release() // Redis is down
 	r.is(l.Do(background, "read", succeed, core.FailOpen()), nil)
+}
+
+// A heartbeat makes several exchanges, which together outlast the timeout.
+func TestReadyPassesOverASlowLink(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm(core.WithTimeout(500 * time.Millisecond))
+	r.proxy.SetDelay(200 * time.Millisecond)
+	r.until("it is ready", func() bool { return l.Ready(background) == nil })
 }

@@ -87,24 +87,36 @@ func (e *lease) start(now spec.Instant) {
 		e.locker.latest[e.key] = e
 	} else {
 		e.locker.sharing[e.ticket.Serial] = e
-		e.locker.shares[e.share()]++
+		e.locker.shares[e.key] = e.locker.shares[e.key].with(e.limit)
 	}
 	e.plan(now)
 }
 
-// A share is a key as readers hold it, or as a semaphore.
+// A share counts this process's live readers of one key, or its holders of a semaphore.
 type share struct {
-	key     string
-	readers bool
+	holders int
+	limit   int // the strictest that any has had, or store.Readers
 }
 
-func (e *lease) share() share { return share{e.key, e.limit == store.Readers} }
+func (s share) with(limit int) share {
+	if s.holders > 0 {
+		limit = min(limit, s.limit)
+	}
+	return share{s.holders + 1, limit}
+}
+
+// admits says whether they leave room for a holder with this limit.
+func (s share) admits(limit int) bool {
+	return s.holders == 0 || limit == store.Readers && s.limit == store.Readers || s.holders < min(limit, s.limit)
+}
 
 // become moves the lease on to a later state.
 func (e *lease) become(state leaseState) {
 	if shares := e.locker.shares; e.state == live && e.limit != 1 {
-		if shares[e.share()]--; shares[e.share()] == 0 {
-			delete(shares, e.share())
+		if s := shares[e.key]; s.holders > 1 {
+			shares[e.key] = share{s.holders - 1, s.limit}
+		} else {
+			delete(shares, e.key)
 		}
 	}
 	e.state = state

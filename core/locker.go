@@ -31,7 +31,7 @@ type Locker struct {
 	waiting  map[uint64]*waiter // by their tickets' serials
 	latest   map[string]*lease  // by key: the exclusive holder, or the release on its way
 	lines    map[string]*line   // by key
-	shares   map[share]int      // how many shared leases are live
+	shares   map[string]share   // by key
 }
 
 // New returns a Locker on a single server, a Sentinel master or a cluster: a
@@ -69,7 +69,7 @@ func newLocker(given []Setting, open func(spec.Redis, *Locker) (*store.Store, er
 		waiting:  map[uint64]*waiter{},
 		latest:   map[string]*lease{},
 		lines:    map[string]*line{},
-		shares:   map[share]int{},
+		shares:   map[string]share{},
 	}
 	l.init(s.OnStop)
 	l.schedule = newSchedule(l.renewDue)
@@ -147,16 +147,6 @@ func (l *Locker) Logger() *slog.Logger { return l.log }
 func (l *Locker) holdsExclusively(key string) bool {
 	e := l.latest[key]
 	return e != nil && e.isLive()
-}
-
-// excludes says whether this process's own holders of key leave no room for one with
-// this limit. It needs the mutex.
-func (l *Locker) excludes(key string, limit int) bool {
-	readers, seats := l.shares[share{key, true}], l.shares[share{key, false}]
-	if limit == store.Readers {
-		return l.holdsExclusively(key) || seats > 0
-	}
-	return l.holdsExclusively(key) || readers > 0 || seats >= limit
 }
 
 // listener is the Locker as the store sees it.

@@ -49,7 +49,7 @@ func (k *Lock) Park(d time.Duration) (token string, err error) {
 	for i, e := range leases {
 		parked, data := l.store.Parking(e.key, nameOf(token), k.route)
 		reqs[i] = store.Request{Verb: store.Park, Ticket: e.ticket, Lease: d, Fence: e.fence, Data: data}
-		undo[i] = store.Request{Verb: store.Release, Ticket: parked, Lease: l.validity(e.ttl)}
+		undo[i] = store.Request{Verb: store.Release, Ticket: parked, Lease: l.validity(e.ttl), ParkedUntil: spec.Now() + d}
 	}
 	var loss, failure error
 	for _, result := range l.store.DoAll(context.Background(), reqs) {

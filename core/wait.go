@@ -108,7 +108,7 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 			l.forgetPlace(w)
 			result.HolderLeft = time.Nanosecond
 		default:
-			if w.err = a.refusal(w.key, result); !a.isPassing(w.err) || errors.Is(w.err, ErrBusy) && result.Err != nil && !a.sawHolder {
+			if w.err = a.refusal(w.key, result); !a.isPassing(w.err) {
 				return nil, w.err
 			}
 		}

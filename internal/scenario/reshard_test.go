@@ -140,6 +140,19 @@ func TestMigrationWhileNoProcessRunsPausesNothing(t *testing.T) {
 	w.serving(w.process())
 }
 
+// None of them saw the former master, and none lives for a grace period.
+func TestShortLivedProcessesGetANewSlot(t *testing.T) {
+	w := lastOfItsMaster.world(t)
+	w.grace = shortGrace
+	w.must(w.settled(w.process()).Close())
+	w.cluster.Migrate(redisKey)
+	w.eventually(func() error {
+		p := w.process()
+		defer p.Close()
+		return w.probe(p)
+	})
+}
+
 func TestMasterOutOfReachDelaysOnlyNewSlotsAndEachForOneGracePeriod(t *testing.T) {
 	const resident, second = "{d}", "{29289}" // in a slot of key's next master, and in another of its present one
 	w := cluster.world(t)

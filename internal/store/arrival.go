@@ -16,95 +16,112 @@ import (
 var errNewSlot = &Error{Kind: Delay, retry: true, cause: errors.New("the key's slot has just migrated, perhaps from a master that had lost locks: " +
 	"it is used once every master has answered and none is paused, or after the grace period")}
 
-// A territory is a master's place in its cluster.
-type territory struct {
+// A survey is a master's place in its cluster.
+type survey struct {
 	Slots slotSet `json:"slots,omitempty"`
-	// Peers are the other masters, by the start of their node ids, sorted. One that
-	// has gone stays until it is accounted for, as a slot may have come from it.
+	// Peers are the other masters, by the start of their node ids, sorted.
 	Peers []string `json:"peers,omitempty"`
 }
 
+func (s survey) equal(other survey) bool {
+	return slices.Equal(s.Slots, other.Slots) && slices.Equal(s.Peers, other.Peers)
+}
+
+// A change is a survey that has a new slot or lacks a peer, and Redis's time in ms just after it.
+type change struct {
+	survey
+	At int64 `json:"at"`
+}
+
+// A territory is what a record says of all that. Its survey has the slots that are listed.
+// A peer that has gone stays in it until that change is cleared, as a slot may have come from it.
+type territory struct {
+	survey
+	Changes []change `json:"changes,omitempty"` // those that are not cleared, oldest first
+}
+
 func (t territory) equal(other territory) bool {
-	return slices.Equal(t.Slots, other.Slots) && slices.Equal(t.Peers, other.Peers)
+	return t.survey.equal(other.survey) && slices.EqualFunc(t.Changes, other.Changes, func(a, b change) bool { return a.At == b.At && a.equal(b.survey) })
 }
 
-// A survey is what a master said of itself, and when.
-type survey struct {
-	territory
-	id string
-	at spec.Instant
-}
-
-// arrivals is a shard's part in this rule. Only its heartbeat touches it.
-type arrivals struct {
-	latest survey
-	// pending are the surveys that the record does not match yet, oldest first. The
-	// beat that is under way has cleared the first few.
-	pending []survey
-	cleared int
+// update returns the territory after another survey. It first clears the changes that it may.
+func (t territory) update(latest change, mayClear func(peers []string, at int64) bool) territory {
+	for ; len(t.Changes) > 0 && mayClear(union(t.Peers, t.Changes[0].Peers), t.Changes[0].At); t.Changes = t.Changes[1:] {
+		t.survey = survey{t.Slots.union(t.Changes[0].Slots), t.Changes[0].Peers}
+	}
+	next := territory{survey: survey{t.Slots.intersection(latest.Slots), union(t.Peers, latest.Peers)}}
+	if next.survey.equal(latest.survey) {
+		return next
+	}
+	for _, c := range t.Changes {
+		c.Slots = c.Slots.intersection(latest.Slots) // one that leaves and returns has arrived anew
+		next.Changes = append(next.Changes, c)
+	}
+	// While a reshard is held up, one change stands for each second's, to keep the record small.
+	const few = 4
+	switch last := len(next.Changes) - 1; {
+	case last >= 0 && next.Changes[last].equal(latest.survey):
+	case last >= few && next.Changes[last].At/1000 == latest.At/1000:
+		next.Changes[last] = latest
+	default:
+		next.Changes = append(next.Changes, latest)
+	}
+	return next
 }
 
 // territory implements keyspace.
-func (s *shard) territory(ctx context.Context, session *session, home uint16, state masterState) (_ territory, err error) {
-	if s.latest, err = session.survey(ctx, home); err != nil {
+func (s *shard) territory(ctx context.Context, session *session, home uint16, state masterState, read timing) (territory, error) {
+	id, actual, err := session.survey(ctx, home)
+	if err != nil {
 		return territory{}, err
 	}
-	actual, listed := s.latest.territory, territory{}
+	s.id = id
+	var t territory
 	switch {
 	case !state.hasGraceKey: // its history starts now, with a pause if one is due
-		listed = actual
+		t.survey = actual
 	case state.record.describes(state.info), state.follows(state.record):
-		listed = state.record.territory // any other record has come with its slot
+		t = state.record.territory // any other record has come with its slot
 	}
-	s.cleared = 0
-	for _, p := range s.pending {
-		if spec.Now() < p.at+s.cluster.Grace && !s.areSound(ctx, union(listed.Peers, p.Peers), p.at) {
-			break
-		}
-		listed = territory{listed.Slots.union(p.Slots), p.Peers}
-		s.cleared++
-	}
-	return territory{listed.Slots.intersection(actual.Slots), union(listed.Peers, actual.Peers)}, nil
+	return t.update(change{actual, read.redisTime(spec.Now())}, func(peers []string, at int64) bool {
+		return read.now >= at+millis(s.cluster.Grace) || s.areSound(ctx, peers, actual.Peers, read.instant(at))
+	}), nil
 }
 
-// conclude implements keyspace.
+// conclude implements keyspace. Heartbeats alone clear a change within two seconds, so
+// they are hurried only for a request that is waiting.
 func (s *shard) conclude(f finding) (heldUp bool) {
 	s.listed.Store(new(f.record.Slots))
-	s.cluster.findings.note(s.latest.id, f, f.began-s.cluster.Grace)
-	if f.record.equal(s.latest.territory) {
-		s.pending = nil
-		return false
-	}
-	s.pending = s.pending[s.cleared:]
-	for i, p := range s.pending {
-		s.pending[i].Slots = p.Slots.intersection(s.latest.Slots) // one that leaves and returns has arrived anew
-	}
-	if n := len(s.pending); n == 0 || !s.pending[n-1].equal(s.latest.territory) {
-		s.pending = append(s.pending, s.latest)
+	s.cluster.findings.note(s.id, f, f.asked-s.cluster.Grace)
+	changes := f.record.Changes
+	if s.wanted.Swap(false) && len(changes) > 0 {
 		s.cluster.askAll()
 	}
-	return spec.Now() > s.pending[0].at+hurriedBeat
+	return len(changes) > 0 && f.now > changes[0].At+millis(2*beatEvery)
 }
 
 // lists implements keyspace.
 func (s *shard) lists(slot uint16) bool {
-	listed := s.listed.Load()
-	return listed != nil && listed.has(slot)
+	if listed := s.listed.Load(); listed != nil && listed.has(slot) {
+		return true
+	}
+	s.wanted.Store(true)
+	return false
 }
 
-// survey asks the master of home. The locker's own map would not do, as it can be old.
-func (s *session) survey(ctx context.Context, home uint16) (survey, error) {
+// survey asks the master of home, and also returns its id. The locker's own map would
+// not do, as it can be old.
+func (s *session) survey(ctx context.Context, home uint16) (id string, found survey, _ error) {
 	owners, err := s.slotOwners(ctx)
-	id := owners.of(home)
-	var t territory
+	id = owners.of(home)
 	for _, run := range owners {
 		if run.id == id {
-			t.Slots = append(t.Slots, run.slotRange)
+			found.Slots = append(found.Slots, run.slotRange)
 		} else {
-			t.Peers = append(t.Peers, run.id)
+			found.Peers = append(found.Peers, run.id)
 		}
 	}
-	return survey{territory: territory{t.Slots.union(nil), union(t.Peers, nil)}, id: id, at: spec.Now()}, err
+	return id, survey{found.Slots.union(nil), union(found.Peers, nil)}, err
 }
 
 func union(a, b []string) []string {
@@ -113,19 +130,19 @@ func union(a, b []string) []string {
 
 // areSound says whether none of the peers had lost a live lease at that time. A new
 // master's record has no peer that left before it came, so its peers' peers count too.
-func (s *shard) areSound(ctx context.Context, peers []string, at spec.Instant) bool {
+func (s *shard) areSound(ctx context.Context, peers, masters []string, at spec.Instant) bool {
 	c := s.cluster
-	for _, id := range s.latest.Peers {
+	for _, id := range masters {
 		last, _ := c.findings.of(id)
 		peers = union(peers, last.record.Peers)
 	}
 	for _, id := range peers {
 		switch last, ok := c.findings.of(id); {
-		case id == s.latest.id:
+		case id == s.id:
 		case !ok, last.paused:
 			return false
-		case last.began >= at:
-		case slices.Contains(s.latest.Peers, id):
+		case last.asked >= at:
+		case slices.Contains(masters, id):
 			return false // its next heartbeat will say
 		case !last.stillHolds(ctx, at, c.Redis):
 			c.findings.forget(id) // so that it holds up no further beat

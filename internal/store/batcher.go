@@ -231,12 +231,13 @@ func (b *batcher) lanes() int {
 func (b *batcher) goodLanes() int { return 2*b.lanes() + 2 }
 
 // next returns the queue whose first batch could leave, or nil. Neither can use up the
-// other's lanes, and they take turns. A renewal finds little work ahead of it in Redis.
+// other's lanes, and they take turns until renewals fall behind. A renewal finds little
+// work ahead of it in Redis.
 func (b *batcher) next() *queue {
 	lanes := b.lanes()
 	others := b.backlog.ops > 0 && b.backlog.flying < lanes+spareLanes && b.backlog.load < max(lanes, 2)*maxBatch
 	switch {
-	case others && b.lastLeft == &b.renewals:
+	case others && b.lastLeft == &b.renewals && (b.renewals.ops == 0 || b.age(b.renewals.batches[0]) < b.timeout/4):
 		return &b.backlog
 	case b.renewals.ops > 0 && b.renewals.flying < lanes+spareLanes:
 		return &b.renewals

@@ -114,6 +114,35 @@ func TestSteadyRenewalsStarveNothing(t *testing.T) {
 	}
 }
 
+// The server has time for all the renewals, but not if they get only every other turn.
+func TestRenewalsMayTakeMostOfAnOverloadedServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const perOp = 4 * time.Microsecond
+		oneThread := make(chan struct{}, 1)
+		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
+			oneThread <- struct{}{}
+			time.Sleep(time.Duration(len(ops)) * perOp)
+			<-oneThread
+			return make([]Result, len(ops))
+		}))
+		b.report(laneSpacing, nil)
+		renewal, acquire := testOp(Renew), testOp(Acquire)
+		var last receipt
+		for range 3500 {
+			for range 200 {
+				last = b.submit(t.Context(), renewal, false)
+				b.submit(t.Context(), acquire, false)
+			}
+			time.Sleep(time.Millisecond)
+		}
+		start := time.Now()
+		if result, _ := last.wait(nil); result.Err != nil || time.Since(start) > b.timeout/2 {
+			t.Errorf("%+v after %v", result, time.Since(start))
+		}
+		time.Sleep(2 * b.timeout)
+	})
+}
+
 func TestBatchThatNeverLeftHadNoEffect(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {

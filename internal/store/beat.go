@@ -56,7 +56,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	if err != nil {
 		return nil, err
 	}
-	roundTrip := spec.Now() - start
+	roundTrip, read := spec.Now()-start, timing{found.now, start, found.readAt}
 	if home != h.home {
 		h.home, seen = home, 0
 		h.seen.Store(0)
@@ -78,7 +78,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	suspect := info.blind() && p.until > s.now
 	for tries := 0; ; tries++ {
 		next := s.advance(suspect || !s.record.describes(info), probe, h.Redis)
-		if next.territory, err = h.territory(ctx, h.session, home, s); err != nil {
+		if next.territory, err = h.territory(ctx, h.session, home, s, read); err != nil {
 			return nil, err
 		}
 		if !found.record.worthWriting(next) {
@@ -107,8 +107,23 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		v.pausedUntil = min(found.readAt, spec.Now()) + left
 		h.announce(p, v.pausedUntil)
 	}
-	v.heldUp = h.conclude(finding{h.options, h.known, v.pausedUntil > 0, start, s.now})
+	v.heldUp = h.conclude(finding{h.options, h.known, v.pausedUntil > 0, read})
+	if v.heldUp && v.degraded == nil && !h.lists(home) { // as when the prefix puts every lock there
+		v.degraded = errNewSlot
+	}
 	return v, nil
+}
+
+// A timing ties Redis's clock to the locker's: it showed now, in ms, between two instants.
+type timing struct {
+	now             int64
+	asked, answered spec.Instant
+}
+
+// redisTime returns the latest that Redis's clock can show at an instant, and instant the reverse.
+func (t timing) redisTime(at spec.Instant) int64 { return t.now + millis(at-t.asked) + 1 }
+func (t timing) instant(ms int64) spec.Instant {
+	return t.answered + time.Duration(ms-t.now)*time.Millisecond
 }
 
 // A reading is record.lua's reply.

@@ -15,17 +15,15 @@ type finding struct {
 	options *redis.Options
 	record  record
 	paused  bool
-	// began is when the beat did, and now is Redis's time in ms just after that.
-	began spec.Instant
-	now   int64
+	timing  // of the reading that it went by
 }
 
 // stillHolds says whether a master that has since given away its last slot, and so has
 // no heartbeat, had lost nothing by then. A restart shows in its run id. A failover leaves
 // no trace on it, so any replica that took over must have had every grant.
 func (f finding) stillHolds(ctx context.Context, at spec.Instant, config spec.Redis) bool {
-	age, r := at-f.began, f.record
-	if age > config.Grace || r.Server == "" || r.Replicas > 0 && !r.isReplicated(f.now+millis(age), config) {
+	r := f.record
+	if at-f.asked > config.Grace || r.Server == "" || r.Replicas > 0 && !r.isReplicated(f.redisTime(at), config) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, min(config.Timeout, beatEvery)/2)
@@ -45,7 +43,7 @@ type findings struct {
 func (f *findings) note(id string, latest finding, oldest spec.Instant) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	maps.DeleteFunc(f.byID, func(_ string, old finding) bool { return old.began < oldest })
+	maps.DeleteFunc(f.byID, func(_ string, old finding) bool { return old.asked < oldest })
 	f.byID[id] = latest
 }
 

@@ -20,10 +20,10 @@ type keyspace interface {
 	// spread sets the grace keys of all but the home slot: each, or those that are missing.
 	spread(ctx context.Context, s *session, home uint16, value int64, overwrite bool) error
 	// territory returns the slots and the peers that the master's record should list.
-	territory(ctx context.Context, s *session, home uint16, state masterState) (territory, error)
+	territory(ctx context.Context, s *session, home uint16, state masterState, read timing) (territory, error)
 	// conclude takes what a beat has found, and says whether a new slot has had to wait for long.
 	conclude(f finding) (heldUp bool)
-	// lists says whether grants in the slot count.
+	// lists says whether grants in the slot count. If not, the next beat hurries to change that.
 	lists(slot uint16) bool
 	// elects says whether other masters can promote this one's replica.
 	elects() bool
@@ -50,7 +50,7 @@ func (wholeServer) recall(_ context.Context, _ *session, found masterState, _ re
 	return found.record
 }
 
-func (wholeServer) territory(context.Context, *session, uint16, masterState) (territory, error) {
+func (wholeServer) territory(context.Context, *session, uint16, masterState, timing) (territory, error) {
 	return territory{}, nil
 }
 

@@ -226,15 +226,15 @@ func (n *node) vet(ctx context.Context, ops []op, results []Result, s *session, 
 	}
 }
 
-// fresh asks for a heartbeat, and returns its view. Each beat has the timeout, but the
-// wait for an empty local server's earlier lockers is not Redis's slowness.
+// fresh asks for a heartbeat, and returns its view. A beat has a second more than the
+// timeout, as it makes several exchanges. On an empty local server it takes several beats.
 func (n *node) fresh(ctx context.Context) (*view, *Error) {
 	v := n.view.Load()
 	if v.err != nil && v.err != errStarting && v.err.Kind != Outage {
 		return nil, v.err // after a refusal the heartbeat keeps its own pace
 	}
 	for {
-		step, cancel := context.WithTimeout(ctx, n.Timeout)
+		step, cancel := context.WithTimeout(ctx, n.Timeout+beatEvery)
 		next, err := n.nextView(step, v)
 		cancel()
 		if err != nil {

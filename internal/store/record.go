@@ -212,7 +212,7 @@ func (r record) worthWriting(next record) bool {
 	const slack = 400
 	return next.Beat-r.Beat > slack || next.Until-r.Until > slack || next.Confirmed-r.Confirmed > slack ||
 		next.Server != r.Server || next.Stream != r.Stream || next.Replicas != r.Replicas || next.Sentinels != r.Sentinels ||
-		!next.equal(r.territory)
+		!next.territory.equal(r.territory)
 }
 
 // awaited returns how many replicas must acknowledge a write.

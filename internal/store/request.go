@@ -39,7 +39,7 @@ type Request struct {
 	Fence  int64  // the holder's, or 0 for a waiter
 	Place  int64  // for an Acquire, one in the line that the waiter has lost and may have again
 	Data   string // a Mark's result, or the id from Parking
-	// ParkedUntil is, for a Resume, how long the key stays parked if that fails.
+	// ParkedUntil is, for a Resume or the undo of a Park, how long the key stays parked if that fails.
 	ParkedUntil spec.Instant
 }
 

@@ -183,7 +183,7 @@ func (s *sender) finish(j job) {
 func (s *sender) Persist(req Request) {
 	giveUp := spec.Now() + persistence
 	if req.Verb != Mark {
-		giveUp = max(giveUp, spec.Now()+req.Lease)
+		giveUp = max(giveUp, spec.Now()+req.Lease, req.ParkedUntil)
 	}
 	for pause := 10 * time.Millisecond; spec.Now() < giveUp; pause = min(2*pause, 400*time.Millisecond) {
 		jobs := []job{{op: newOp(req)}}

@@ -155,3 +155,20 @@ func TestStopWaitsForAMarkButNotForARelease(t *testing.T) {
 		})
 	}
 }
+
+func TestUndoOfAParkIsTriedForAsLongAsTheKeyWouldStayParked(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var released bool
+		back := time.Now().Add(3 * persistence)
+		s := newFakeSender(t, func(op, int) Result {
+			if released = time.Now().After(back); released {
+				return Result{}
+			}
+			return notReached
+		})
+		parked, _ := s.Parking("k", "name", "")
+		if s.Persist(Request{Verb: Release, Ticket: parked, Lease: time.Second, ParkedUntil: spec.Now() + time.Hour}); !released {
+			t.Error("it gave up")
+		}
+	})
+}

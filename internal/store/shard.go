@@ -18,7 +18,8 @@ type shard struct {
 	// noSpans is set once the server has refused a script that spans slots.
 	noSpans atomic.Bool
 	listed  atomic.Pointer[slotSet] // the slots in its record
-	arrivals
+	wanted  atomic.Bool             // a request has met a slot that is not among them
+	id      string                  // its node id; only its heartbeat touches this
 }
 
 func (s *shard) homes() []uint16 { return *s.homeSlots.Load() }
