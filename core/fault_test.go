@@ -511,3 +511,22 @@ func TestReadyPassesOverASlowLink(t *testing.T) {
 	r.proxy.SetDelay(200 * time.Millisecond)
 	r.until("it is ready", func() bool { return l.Ready(background) == nil })
 }
+
+// One exchange fits in the timeout, but a new connection's four do not.
+func TestCallersGetTheirConnectionsOverASlowLink(t *testing.T) {
+	r := newRig(t)
+	l := r.proxied.warm(core.WithTimeout(700 * time.Millisecond))
+	r.proxy.SetDelay(200 * time.Millisecond)
+	r.until("a stream of callers is served", func() bool {
+		results := make(chan error, 30)
+		for range cap(results) {
+			go func() { results <- l.Do(background, fmt.Sprint("k", prefixes.Add(1)), succeed) }()
+			time.Sleep(20 * time.Millisecond)
+		}
+		var err error
+		for range cap(results) {
+			err = errors.Join(err, <-results)
+		}
+		return err == nil
+	})
+}

@@ -14,7 +14,8 @@ type options = spec.Options
 // TTL sets how long a crashed holder keeps the lock. A live one renews it
 // at least every third of d, so d need not cover the work. The default is 10 s, and the
 // least 50 ms. However long d is, a holder that cannot reach Redis is cancelled
-// within the grace period; see [WithGracePeriod].
+// within the grace period; see [WithGracePeriod]. With d under 9 s it can also be
+// cancelled when a replica fails, as renewals wait for that one for a few seconds.
 func TTL(d time.Duration) Option { return func(o *options) { o.TTL = d } }
 
 // Wait sets how long to queue for a busy key before [ErrBusy]. The default, 0,

@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/routelock/routelock/internal/spec"
@@ -36,8 +37,9 @@ const (
 
 // A server is where a batcher's batches go.
 type server interface {
-	// exchange returns each op's result. It is called on many lanes at once.
-	exchange(ctx context.Context, ops []op) []Result
+	// exchange returns each op's result. It is called on many lanes at once. If a
+	// caller is carrying the batch, it must return when ctx ends.
+	exchange(ctx context.Context, ops []op, carried bool) []Result
 	// isReady says whether exchange would start at once and, if that is asked,
 	// whether it could be interrupted at little cost.
 	isReady(interruptible bool) bool
@@ -72,6 +74,7 @@ type batcher struct {
 	underWay, peak, lastPeak int
 
 	roundTrip time.Duration
+	lag       atomic.Int64 // how long replicas took to acknowledge the last heartbeat
 	heard     spec.Instant // the last reply
 	outage    *Error       // set while the server is not answering
 	trial     *batch       // has the one acquire that is let through meanwhile
@@ -140,6 +143,10 @@ func (b *batcher) isGood(batch *batch) bool {
 	return len(batch.ops) >= max(minGood, (b.demand()+2)/3) || batch.weight >= maxBatch/2
 }
 
+// mayGrow says whether the queue's first batch would gain by waiting. One with another
+// behind it takes no more operations, however small it is.
+func (b *batcher) mayGrow(q *queue) bool { return len(q.batches) == 1 && !b.isGood(q.batches[0]) }
+
 // demand is the most operations that have lately been under way at once.
 func (b *batcher) demand() int { return max(b.peak, b.lastPeak) }
 
@@ -203,6 +210,7 @@ func (b *batcher) watch() {
 			batch.abandoned = now
 		case now >= batch.abandoned+interruptAfter:
 			batch.carrier = nil
+			b.roundTrip = max(b.roundTrip, shortLink) // until a reply shows that the link is still short
 			b.server.interrupt()
 		}
 	}
@@ -230,12 +238,18 @@ func (b *batcher) lanes() int {
 // goodLanes is how many good batches may be in flight.
 func (b *batcher) goodLanes() int { return 2*b.lanes() + 2 }
 
+// maxLoad is how much of the backlog's weight may be in flight. A batch that only waits
+// for slow replicas is no work for Redis, so there may be more of those.
+func (b *batcher) maxLoad() int {
+	return max(b.lanes(), 2, min(int(time.Duration(b.lag.Load())/stall), spareLanes)) * maxBatch
+}
+
 // next returns the queue whose first batch could leave, or nil. Neither can use up the
 // other's lanes, and they take turns until renewals fall behind. A renewal finds little
 // work ahead of it in Redis.
 func (b *batcher) next() *queue {
 	lanes := b.lanes()
-	others := b.backlog.ops > 0 && b.backlog.flying < lanes+spareLanes && b.backlog.load < max(lanes, 2)*maxBatch
+	others := b.backlog.ops > 0 && b.backlog.flying < lanes+spareLanes && b.backlog.load < b.maxLoad()
 	switch {
 	case others && b.lastLeft == &b.renewals && (b.renewals.ops == 0 || b.age(b.renewals.batches[0]) < b.timeout/4):
 		return &b.backlog
@@ -263,7 +277,7 @@ func (b *batcher) reserve() bool {
 	if queue == nil {
 		return false
 	}
-	if b.isGood(queue.batches[0]) {
+	if !b.mayGrow(queue) {
 		lanes = b.goodLanes()
 	}
 	b.gathering = len(b.flying) < lanes || b.now >= b.flying[len(b.flying)-1].sent+stall
@@ -302,7 +316,7 @@ func (b *batcher) lane() {
 
 // gather lets the callers that are ready to run join the batch that is reserved.
 func (b *batcher) gather() {
-	if queue := b.next(); queue != nil && !b.isGood(queue.batches[0]) && b.demand() > 1 {
+	if queue := b.next(); queue != nil && b.mayGrow(queue) && b.demand() > 1 {
 		b.mu.Unlock()
 		runtime.Gosched()
 		b.mu.Lock()
@@ -325,8 +339,9 @@ func (b *batcher) carry() {
 	queue.flying, queue.load = queue.flying+1, queue.load+batch.weight
 	b.dispatch()
 
+	carried := batch.carrier != nil
 	b.mu.Unlock()
-	results := b.server.exchange(batch, batch.ops)
+	results := b.server.exchange(batch, batch.ops, carried)
 	b.mu.Lock()
 	queue.flying, queue.load = queue.flying-1, queue.load-batch.weight
 	b.land(batch, results)

@@ -13,9 +13,27 @@ import (
 
 type serverFunc func(context.Context, []op) []Result
 
-func (f serverFunc) exchange(ctx context.Context, ops []op) []Result { return f(ctx, ops) }
-func (serverFunc) isReady(bool) bool                                 { return true }
-func (serverFunc) interrupt()                                        {}
+func (f serverFunc) exchange(ctx context.Context, ops []op, _ bool) []Result { return f(ctx, ops) }
+func (serverFunc) isReady(bool) bool                                         { return true }
+func (serverFunc) interrupt()                                                {}
+
+func slowServer(exchange time.Duration) serverFunc {
+	return func(_ context.Context, ops []op) []Result {
+		time.Sleep(exchange)
+		return make([]Result, len(ops))
+	}
+}
+
+// wantSuccess gives every batch the time to land, and fails if any op did.
+func wantSuccess(t *testing.T, receipts []receipt) {
+	t.Helper()
+	time.Sleep(time.Minute)
+	for i, r := range receipts {
+		if result, _ := r.wait(nil); result.Err != nil {
+			t.Fatalf("%d of %d: %v", i, len(receipts), result.Err)
+		}
+	}
+}
 
 func testOp(verb Verb) *op {
 	return &op{Request: Request{Verb: verb, Fence: 1, Ticket: &Ticket{limit: 1}}}
@@ -89,10 +107,7 @@ func TestSteadyRenewalsStarveNothing(t *testing.T) {
 	for _, exchange := range []time.Duration{20 * time.Millisecond, 200 * time.Millisecond} {
 		for _, together := range []int{1, 100} {
 			synctest.Test(t, func(t *testing.T) {
-				b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
-					time.Sleep(exchange)
-					return make([]Result, len(ops))
-				}))
+				b := newBatcher(time.Second, t.Context().Done(), slowServer(exchange))
 				b.report(laneSpacing, nil)
 				var receipts []receipt
 				for i := range 1000 {
@@ -103,12 +118,7 @@ func TestSteadyRenewalsStarveNothing(t *testing.T) {
 						receipts = append(receipts, b.submit(t.Context(), testOp(Mark), true))
 					}
 				}
-				time.Sleep(2 * time.Second)
-				for _, r := range receipts {
-					if result, _ := r.wait(nil); result.Err != nil {
-						t.Fatalf("with %d renewals at a time, and exchanges of %v: %v", together, exchange, result.Err)
-					}
-				}
+				wantSuccess(t, receipts)
 			})
 		}
 	}
@@ -143,6 +153,44 @@ func TestRenewalsMayTakeMostOfAnOverloadedServer(t *testing.T) {
 	})
 }
 
+// A burst closes small batches first, and then raises the size of a good one above theirs.
+func TestBatchThatCannotGrowDoesNotWaitToGrow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const exchange = stall / 2
+		b := newBatcher(time.Second, t.Context().Done(), slowServer(exchange))
+		b.report(laneSpacing, nil)
+		var last receipt
+		b.mu.Lock()
+		for range 100 {
+			last = b.join(testOp(Renew), true)
+		}
+		batches := len(b.renewals.batches)
+		b.dispatch()
+		b.mu.Unlock()
+		start := time.Now()
+		if last.wait(nil); batches < 6 || time.Since(start) > 3*exchange {
+			t.Errorf("%d batches took %v", batches, time.Since(start))
+		}
+	})
+}
+
+func TestSlowReplicaShedsNothingThatRedisHasTimeFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const lag = 200 * time.Millisecond
+		b := newBatcher(time.Second, t.Context().Done(), slowServer(lag))
+		b.report(laneSpacing, nil)
+		b.lag.Store(int64(lag))
+		var receipts []receipt
+		for range 2000 {
+			for range 20 {
+				receipts = append(receipts, b.submit(t.Context(), testOp(Acquire), false))
+			}
+			time.Sleep(time.Millisecond)
+		}
+		wantSuccess(t, receipts)
+	})
+}
+
 func TestBatchThatNeverLeftHadNoEffect(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBatcher(time.Second, t.Context().Done(), serverFunc(func(_ context.Context, ops []op) []Result {
@@ -169,7 +217,7 @@ type interruptible struct {
 func (s interruptible) isReady(bool) bool { return true }
 func (s interruptible) interrupt()        { close(s.cut) }
 
-func (s interruptible) exchange(context.Context, []op) []Result {
+func (s interruptible) exchange(context.Context, []op, bool) []Result {
 	select {
 	case <-time.After(s.delay):
 		return []Result{{}}
@@ -193,6 +241,11 @@ func TestCarrierIsSetFreeOnlyIfItsContextEndsAndRedisStaysSilent(t *testing.T) {
 			result, _ := b.submit(ctx, testOp(Acquire), true).wait(nil)
 			if took := time.Since(start); (result.Err != nil) != c.interrupted || took > c.patience+interruptAfter+stall {
 				t.Errorf("%+v: %+v after %v", c, result, took)
+			}
+			b.mu.Lock()
+			defer b.mu.Unlock()
+			if b.mayCarry(ctx) == c.interrupted {
+				t.Errorf("%+v: the next caller should carry its batch only if this one was answered", c)
 			}
 		})
 	}

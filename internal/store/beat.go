@@ -98,6 +98,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	}
 	h.known, h.lastBeat = found.record, max(found.now, h.lastBeat)
 	h.report(roundTrip, nil)
+	h.lag.Store(int64(probe.lag))
 
 	v := h.viewOf(s, probe.acks, start)
 	if full {
@@ -244,7 +245,11 @@ func (h *heartbeat) probe(ctx context.Context, s masterState, readAt spec.Instan
 		}
 	}
 	c := &probeCall{batchCall: batchCall{layout: h.layout, slot: h.home, seen: h.seen.Load(), ledger: keepsLedger(s.info), grace: h.Grace, heartbeat: true}}
+	sent := spec.Now()
 	acks, err := h.session.transmit(ctx, []call{c}, nil, nil, counted, wait)
+	if acks > 0 {
+		p.lag = spec.Now() - sent
+	}
 	switch {
 	case c.err != nil:
 		return p, false, c.err

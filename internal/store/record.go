@@ -156,7 +156,8 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 
 // A probe is what a heartbeat learnt after reading that state, by writing to the master.
 type probe struct {
-	acks int // the replicas that acknowledged in time
+	acks int           // the replicas that acknowledged in time
+	lag  time.Duration // how long that took
 	// sentinels is how many are being heard, and hellos when each last named this master.
 	sentinels int
 	hellos    []int64
