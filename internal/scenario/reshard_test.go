@@ -153,6 +153,16 @@ func TestShortLivedProcessesGetANewSlot(t *testing.T) {
 	})
 }
 
+func TestMovingTheSlotOfAPrefixsHashTagCostsAGracePeriodAndIsNotReady(t *testing.T) {
+	w := cluster.world(t)
+	p := w.settled(w.process(core.WithPrefix(key)))
+	w.age(defaultGrace)
+	w.cluster.Migrate(key)
+	w.until("it is not ready", func() bool { return mentions(p.Ready(background), "migrated") })
+	w.settled(p)
+	w.must(w.probe(p))
+}
+
 func TestMasterOutOfReachDelaysOnlyNewSlotsAndEachForOneGracePeriod(t *testing.T) {
 	const resident, second = "{d}", "{29289}" // in a slot of key's next master, and in another of its present one
 	w := cluster.world(t)

@@ -88,16 +88,23 @@ func (s *shard) territory(ctx context.Context, session *session, home uint16, st
 	}), nil
 }
 
-// conclude implements keyspace. Heartbeats alone clear a change within two seconds, so
-// they are hurried only for a request that is waiting.
-func (s *shard) conclude(f finding) (heldUp bool) {
-	s.listed.Store(new(f.record.Slots))
+// conclude implements keyspace. Heartbeats alone clear a change within two seconds. They
+// are hurried for a request that is waiting, and for a peer that may soon be shut down.
+func (s *shard) conclude(f finding, v *view) {
+	r, wanted := f.record, s.wanted.Swap(false)
+	s.listed.Store(&r.Slots)
 	s.cluster.findings.note(s.id, f, f.asked-s.cluster.Grace)
-	changes := f.record.Changes
-	if s.wanted.Swap(false) && len(changes) > 0 {
+	if len(r.Changes) == 0 {
+		return
+	}
+	isYoung := func(c change) bool { return f.now < c.At+millis(hurriedBeat) }
+	if last := r.Changes[len(r.Changes)-1]; wanted || isYoung(last) && !slices.Equal(last.Peers, r.Peers) {
 		s.cluster.askAll()
 	}
-	return len(changes) > 0 && f.now > changes[0].At+millis(2*beatEvery)
+	v.heldUp = !isYoung(r.Changes[0])
+	if slot, pinned := s.cluster.pinned(); pinned && !r.Slots.has(slot) {
+		v.degraded = errNewSlot
+	}
 }
 
 // lists implements keyspace.

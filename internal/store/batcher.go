@@ -37,9 +37,8 @@ const (
 
 // A server is where a batcher's batches go.
 type server interface {
-	// exchange returns each op's result. It is called on many lanes at once. If a
-	// caller is carrying the batch, it must return when ctx ends.
-	exchange(ctx context.Context, ops []op, carried bool) []Result
+	// exchange returns each op's result. It is called on many lanes at once.
+	exchange(ctx context.Context, ops []op) []Result
 	// isReady says whether exchange would start at once and, if that is asked,
 	// whether it could be interrupted at little cost.
 	isReady(interruptible bool) bool
@@ -339,9 +338,8 @@ func (b *batcher) carry() {
 	queue.flying, queue.load = queue.flying+1, queue.load+batch.weight
 	b.dispatch()
 
-	carried := batch.carrier != nil
 	b.mu.Unlock()
-	results := b.server.exchange(batch, batch.ops, carried)
+	results := b.server.exchange(batch, batch.ops)
 	b.mu.Lock()
 	queue.flying, queue.load = queue.flying-1, queue.load-batch.weight
 	b.land(batch, results)

@@ -13,9 +13,9 @@ import (
 
 type serverFunc func(context.Context, []op) []Result
 
-func (f serverFunc) exchange(ctx context.Context, ops []op, _ bool) []Result { return f(ctx, ops) }
-func (serverFunc) isReady(bool) bool                                         { return true }
-func (serverFunc) interrupt()                                                {}
+func (f serverFunc) exchange(ctx context.Context, ops []op) []Result { return f(ctx, ops) }
+func (serverFunc) isReady(bool) bool                                 { return true }
+func (serverFunc) interrupt()                                        {}
 
 func slowServer(exchange time.Duration) serverFunc {
 	return func(_ context.Context, ops []op) []Result {
@@ -217,7 +217,7 @@ type interruptible struct {
 func (s interruptible) isReady(bool) bool { return true }
 func (s interruptible) interrupt()        { close(s.cut) }
 
-func (s interruptible) exchange(context.Context, []op, bool) []Result {
+func (s interruptible) exchange(context.Context, []op) []Result {
 	select {
 	case <-time.After(s.delay):
 		return []Result{{}}

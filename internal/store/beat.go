@@ -108,10 +108,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		v.pausedUntil = min(found.readAt, spec.Now()) + left
 		h.announce(p, v.pausedUntil)
 	}
-	v.heldUp = h.conclude(finding{h.options, h.known, v.pausedUntil > 0, read})
-	if v.heldUp && v.degraded == nil && !h.lists(home) { // as when the prefix puts every lock there
-		v.degraded = errNewSlot
-	}
+	h.conclude(finding{h.options, h.known, v.pausedUntil > 0, read}, v)
 	return v, nil
 }
 

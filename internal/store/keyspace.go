@@ -21,8 +21,8 @@ type keyspace interface {
 	spread(ctx context.Context, s *session, home uint16, value int64, overwrite bool) error
 	// territory returns the slots and the peers that the master's record should list.
 	territory(ctx context.Context, s *session, home uint16, state masterState, read timing) (territory, error)
-	// conclude takes what a beat has found, and says whether a new slot has had to wait for long.
-	conclude(f finding) (heldUp bool)
+	// conclude takes what a beat has found, and completes its view.
+	conclude(f finding, v *view)
 	// lists says whether grants in the slot count. If not, the next beat hurries to change that.
 	lists(slot uint16) bool
 	// elects says whether other masters can promote this one's replica.
@@ -54,7 +54,7 @@ func (wholeServer) territory(context.Context, *session, uint16, masterState, tim
 	return territory{}, nil
 }
 
-func (wholeServer) conclude(finding) bool                                       { return false }
+func (wholeServer) conclude(finding, *view)                                     {}
 func (wholeServer) lists(uint16) bool                                           { return true }
 func (wholeServer) owns(uint16) bool                                            { return true }
 func (wholeServer) homes() []uint16                                             { return []uint16{0} }

@@ -126,7 +126,7 @@ func (n *node) interrupt() {
 }
 
 // exchange implements server. It runs a batch in one round trip.
-func (n *node) exchange(ctx context.Context, ops []op, carried bool) []Result {
+func (n *node) exchange(ctx context.Context, ops []op) []Result {
 	v, err := n.current(ctx)
 	if err != nil {
 		return slices.Repeat([]Result{failure(err)}, len(ops))
@@ -138,13 +138,10 @@ func (n *node) exchange(ctx context.Context, ops []op, carried bool) []Result {
 	}
 
 	calls, results, sent := n.calls(ops, template), make([]Result, len(ops)), spec.Now()
-	// Connecting takes several round trips, each with its own timeout. If the batch's deadline
-	// cut them short, a distant server would never get more connections.
-	link := v.session.ctx
-	if carried {
-		link = ctx
+	acks, _ := v.session.transmit(ctx, calls, ops, results, replicas, n.ackWait()) // without acknowledgements nothing counts
+	if results[0].Err != nil && isOverdue(ctx) {
+		go v.session.reopen()
 	}
-	acks, _ := v.session.transmit(link, calls, ops, results, replicas, n.ackWait()) // without acknowledgements nothing counts
 	for _, c := range calls {
 		if c, ok := c.(*batchCall); ok {
 			n.learn(c, v, acks >= v.replicas)
@@ -152,6 +149,11 @@ func (n *node) exchange(ctx context.Context, ops []op, carried bool) []Result {
 	}
 	n.vet(ctx, ops, results, v.session, sent, acks)
 	return results
+}
+
+func isOverdue(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ok && !time.Now().Before(deadline)
 }
 
 // ackWait is how long replicas have to acknowledge a batch. Unless their number

@@ -101,6 +101,10 @@ func (s *session) connect(ctx context.Context, network, addr string) (net.Conn, 
 	return conn, nil
 }
 
+// reopen makes up for the connection that a batch has lost at its deadline. Connecting takes
+// several round trips, so on a slow link no batch would ever get further than that.
+func (s *session) reopen() { _ = s.client.Ping(s.ctx) }
+
 func (s *session) expect(id *identity, value string) error {
 	if id.is(value) {
 		return nil
