@@ -54,7 +54,9 @@ func (c *ClusterSet) Strip(master *Server, keys ...string) {
 		must(c.t, errors.Join(err, client.Close()))
 	}
 	Await(c.t, func() error {
-		if slices.ContainsFunc(c.Nodes, func(node *Server) bool { return c.owner(node, first) != masters[0] || c.owner(node, last-1) != masters[0] }) {
+		if slices.ContainsFunc(c.Nodes, func(node *Server) bool {
+			return c.owner(node, first) != masters[0] || c.owner(node, last-1) != masters[0]
+		}) {
 			return errors.New("a node does not know the slots' new master")
 		}
 		return nil

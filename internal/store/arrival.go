@@ -40,20 +40,21 @@ type territory struct {
 	Changes []change `json:"changes,omitempty"` // those that are not cleared, oldest first
 }
 
-func (t territory) equal(other territory) bool {
-	return t.survey.equal(other.survey) && slices.EqualFunc(t.Changes, other.Changes, func(a, b change) bool { return a.At == b.At && a.equal(b.survey) })
+func (t territory) sameTerritory(other territory) bool {
+	return t.equal(other.survey) && slices.EqualFunc(t.Changes, other.Changes, func(a, b change) bool { return a.At == b.At && a.equal(b.survey) })
 }
 
 // update returns the territory after another survey. It first clears the changes that it may.
 func (t territory) update(latest change, mayClear func(peers []string, at int64) bool) territory {
-	for ; len(t.Changes) > 0 && mayClear(union(t.Peers, t.Changes[0].Peers), t.Changes[0].At); t.Changes = t.Changes[1:] {
-		t.survey = survey{t.Slots.union(t.Changes[0].Slots), t.Changes[0].Peers}
+	listed, changes := t.survey, t.Changes
+	for ; len(changes) > 0 && mayClear(union(listed.Peers, changes[0].Peers), changes[0].At); changes = changes[1:] {
+		listed = survey{listed.Slots.union(changes[0].Slots), changes[0].Peers}
 	}
-	next := territory{survey: survey{t.Slots.intersection(latest.Slots), union(t.Peers, latest.Peers)}}
-	if next.survey.equal(latest.survey) {
+	next := territory{survey: survey{listed.Slots.intersection(latest.Slots), union(listed.Peers, latest.Peers)}}
+	if next.equal(latest.survey) {
 		return next
 	}
-	for _, c := range t.Changes {
+	for _, c := range changes {
 		c.Slots = c.Slots.intersection(latest.Slots) // one that leaves and returns has arrived anew
 		next.Changes = append(next.Changes, c)
 	}

@@ -27,7 +27,7 @@ func TestPeerThatHasGoneIsAskedAboutUntilThatIsCleared(t *testing.T) {
 			return clears
 		})
 	}
-	if !known.equal(territory{survey: survey{mine, []string{"a"}}}) {
+	if !known.sameTerritory(territory{survey: survey{mine, []string{"a"}}}) {
 		t.Errorf("%+v", known)
 	}
 }

@@ -45,7 +45,7 @@ func (h *heartbeat) beat() (*view, error) {
 		}
 	}
 	// The record is out of reach while slots move. Holders may go on meanwhile.
-	v := &view{session: s, expires: spec.Now() + viewLife*time.Millisecond, limit: spec.Never, refusal: errMigrating, blind: info.blind(), evicts: info.policy != ""}
+	v := &view{session: s, expires: spec.Now() + viewLife*time.Millisecond, limit: spec.Never, refusal: errMigrating, blind: info.blind(), evicts: keepsLedger(info)}
 	v.replicas = record{}.awaited(0, max(info.replicas, h.known.Replicas), h.Redis)
 	return v, nil
 }
@@ -254,6 +254,8 @@ func (h *heartbeat) probe(ctx context.Context, s masterState, readAt spec.Instan
 		return p, false, errAgain
 	case err != nil && !isAnswer(err):
 		return p, false, err
+	case redis.HasErrorPrefix(err, "UNBLOCKED"): // it was demoted during the WAIT
+		return p, false, errReplica
 	case err != nil && h.Replicas != 0 && max(s.replicas, h.Replicas) > 0:
 		return p, false, errorf(Refusal, "the master has a replica, but refuses WAIT: allow it, or set core.WithReplicas(0), "+
 			"at the price that a failover may cancel holders, forget that work was done, and always pauses for the grace period: %w", err)

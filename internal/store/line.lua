@@ -374,8 +374,9 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     end
 
     -- inspect returns the number of waiters, and {state, id, fence, age, ms left}
-    -- for up to a holders with fences above b.
+    -- for up to a holders with fences above b. It copies to the ledger what nobody renews.
     admit(key)
+    key.confirmed = key.state == 'done' or key.state == 'parked'
     local list = {}
     local function describe(state, who, number, left)
       list[#list + 1] = { state, who, number, math.max(now - math.floor(number / 1000), 0), left }

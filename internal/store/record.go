@@ -38,6 +38,11 @@ type record struct {
 	From     int64 `json:"from"`
 	Until    int64 `json:"until"`
 
+	// While one of them is missing there is no such promise. But the Acking others are
+	// still awaited until AckingUntil, as one that falls silent may have been promoted.
+	Acking      int   `json:"acking,omitempty"`
+	AckingUntil int64 `json:"ackingUntil,omitempty"`
+
 	// Confirmed is when the master was last known not to have been replaced: all
 	// its replicas still followed it, or most of those who could replace it named it.
 	Confirmed int64 `json:"confirmed"`
@@ -192,12 +197,23 @@ func (s masterState) advance(newMaster bool, p probe, config spec.Redis) record 
 		}
 	}
 
+	switch {
+	case config.Replicas != spec.AutoReplicas:
+	case p.acks >= r.Acking:
+		r.Acking, r.AckingUntil = p.acks, s.now+promise
+	case s.now >= r.AckingUntil: // going on with fewer takes a confirmation from after that
+		r.Until, r.Acking, r.AckingUntil = max(r.Until, r.AckingUntil), p.acks, s.now+promise
+	}
+
 	if p.named {
 		r.Confirmed = max(r.Confirmed, s.now)
 	}
-	if r.Sentinels = max(r.Sentinels, p.sentinels); r.Sentinels > 0 && len(p.hellos) > r.Sentinels/2 {
+	// Half of an even number will do, as the others are then no majority. That lets three
+	// go on without one, after a fourth has joined to replace another.
+	r.Sentinels = max(r.Sentinels, p.sentinels)
+	if enough := max((r.Sentinels+1)/2, min(r.Sentinels, 2)); enough > 0 && len(p.hellos) >= enough {
 		oldestFirst := slices.Sorted(slices.Values(p.hellos))
-		r.Confirmed = max(r.Confirmed, oldestFirst[len(oldestFirst)-1-r.Sentinels/2]) // most have named it since
+		r.Confirmed = max(r.Confirmed, oldestFirst[len(oldestFirst)-enough]) // enough have named it since
 	}
 
 	// A missing replica is forgotten only by a master that is known to be the master.
@@ -213,7 +229,7 @@ func (r record) worthWriting(next record) bool {
 	const slack = 400
 	return next.Beat-r.Beat > slack || next.Until-r.Until > slack || next.Confirmed-r.Confirmed > slack ||
 		next.Server != r.Server || next.Stream != r.Stream || next.Replicas != r.Replicas || next.Sentinels != r.Sentinels ||
-		!next.territory.equal(r.territory)
+		next.Acking != r.Acking || !next.sameTerritory(r.territory)
 }
 
 // awaited returns how many replicas must acknowledge a write.
@@ -223,6 +239,8 @@ func (r record) awaited(now int64, acks int, config spec.Redis) int {
 		return config.Replicas
 	case now < r.Until:
 		return r.Replicas
+	case now < r.AckingUntil:
+		return max(acks, r.Acking)
 	}
 	return acks
 }

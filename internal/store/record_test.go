@@ -1,6 +1,7 @@
 package store
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -144,5 +145,38 @@ func TestLoneMasterGoesOnOnlyWhileMostSentinelsNameIt(t *testing.T) {
 	}
 	if s.beat(time.Hour.Milliseconds(), probe{hellos: []int64{s.now + time.Hour.Milliseconds()}}); leaseLimit() > 0 || s.record.Replicas != 1 {
 		t.Fatalf("%+v has forgotten who is missing", s.record)
+	}
+}
+
+// The one that falls silent may have been promoted, and would lack every mark from then on.
+func TestLastReplicaIsAwaitedEvenWhileAnotherIsMissing(t *testing.T) {
+	s := steady()
+	s.record.Replicas = 2
+	named := func(acks int) probe { return probe{acks: acks, sentinels: 1, hellos: []int64{s.now}} }
+	for range 10 {
+		s.beat(1000, named(1))
+	}
+	if s.beat(1000, named(0)); s.record.awaited(s.now, 0, defaults) != 1 {
+		t.Fatalf("%+v goes on alone at once", s.record)
+	}
+	s.beat(promise, named(0)) // its hello is from before that wait was over
+	if limit, _ := s.record.leaseLimit(s.now, s.record.awaited(s.now, 0, defaults), defaults.Grace); limit > 0 {
+		t.Fatalf("%+v goes on by an old hello", s.record)
+	}
+	s.beat(1000, named(0))
+	if limit, _ := s.record.leaseLimit(s.now, 0, defaults.Grace); limit <= 0 || s.record.awaited(s.now, 0, defaults) != 0 {
+		t.Fatalf("%+v does not go on", s.record)
+	}
+}
+
+func TestMasterIsConfirmedWhenTheOtherSentinelsAreNoMajority(t *testing.T) {
+	for sentinels, enough := range map[int]int{1: 1, 2: 2, 3: 2, 4: 2, 5: 3, 6: 3} {
+		for heard := range sentinels + 1 {
+			s := steady()
+			s.beat(1000, probe{sentinels: sentinels, hellos: slices.Repeat([]int64{t0}, heard)})
+			if confirmed := s.record.Confirmed == t0; confirmed != (heard >= enough) {
+				t.Errorf("with %d of %d, confirmed = %v", heard, sentinels, confirmed)
+			}
+		}
 	}
 }
