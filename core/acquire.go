@@ -156,16 +156,22 @@ func (a *acquisition) request(key string, queues bool) store.Request {
 var errUpgrade = errors.New("routelock: this context holds the key as a shared lock or a semaphore, and would block itself " +
 	"by asking for a stricter lock: take the stricter lock first")
 
-// join re-enters the lease on key of a live lock in the context, if there is one.
-func (a *acquisition) join(key string) (*lease, error) {
+// inherited returns the lease on key of a live lock in the context, or nil.
+func (a *acquisition) inherited(key string) *lease {
 	for s := a.lock.outer; s != nil; s = s.lock.outer {
 		if s.lock.locker != a.locker || s.cause.Load() != nil {
 			continue
 		}
-		held := s.lock.find(key)
-		if held == nil || !held.isLive() {
-			continue
+		if held := s.lock.find(key); held != nil && held.isLive() {
+			return held
 		}
+	}
+	return nil
+}
+
+// join re-enters the inherited lease on key, if there is one.
+func (a *acquisition) join(key string) (*lease, error) {
+	if held := a.inherited(key); held != nil {
 		if want := a.limit(); held.limit != 1 && want != held.limit && (held.limit == store.Readers || want < held.limit) {
 			return nil, errUpgrade
 		}
@@ -190,7 +196,7 @@ func (a *acquisition) refuseLocally(key string) error {
 }
 
 // refusal returns the error for a result that is no grant, or nil.
-func (a *acquisition) refusal(key string, result store.Result) error {
+func (a *acquisition) refusal(result store.Result) error {
 	switch {
 	case result.Status == store.OK:
 		return nil
@@ -199,9 +205,6 @@ func (a *acquisition) refusal(key string, result store.Result) error {
 	case result.Status != store.Failed:
 		a.sawHolder = true
 		return ErrBusy
-	case a.FailOpen && result.Err.Kind == store.Outage && (a.locker.holdsExclusively(key) || !a.locker.shares[key].admits(a.limit())):
-		a.sawHolder = true
-		return ErrBusy // it must not run unlocked beside this process's own holder
 	}
 	return unavailable(result.Err)
 }

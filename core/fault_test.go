@@ -481,7 +481,7 @@ func TestFailOpenHeedsThisProcesssSharedHolders(t *testing.T) {
 	r := newRig(t)
 	l := r.warm(core.WithGracePeriod(time.Hour), core.WithTimeout(2*time.Second))
 	writer, reader, oneOfTwo := core.MaxHolders(1), core.Shared(), core.MaxHolders(2)
-	read := r.hold(l, "read", reader, longTTL)
+	read, own := r.hold(l, "read", reader, longTTL), r.hold(l, "own", longTTL)
 	for _, key := range []string{"half", "full", "full"} {
 		r.hold(l, key, oneOfTwo, longTTL)
 	}
@@ -497,9 +497,9 @@ func TestFailOpenHeedsThisProcesssSharedHolders(t *testing.T) {
 	} {
 		r.is(l.Do(background, c.key, succeed, c.kind, core.FailOpen()), c.want)
 	}
-	if l.Do(background, "free", succeed, core.AlsoLock("read"), core.FailOpen(), core.Wait(time.Second)) == nil {
-		t.Error("a lock ran unlocked, though this process holds its second key")
-	}
+	// Its second key counts too, unless that is the context's own.
+	r.is(l.Do(background, "free", succeed, core.AlsoLock("read"), core.FailOpen(), core.Wait(time.Hour)), core.ErrBusy)
+	r.is(l.Do(own.Context(), "free", succeed, core.AlsoLock("own"), core.FailOpen()), nil)
 	_ = read.Release() // Redis is down
 	r.is(l.Do(background, "read", succeed, core.FailOpen()), nil)
 }

@@ -30,11 +30,23 @@ func (a *acquisition) takeAll(keys []string) error {
 			window *= 2
 		case len(next) > 1 && a.mayWait() && a.isPassing(err):
 			window = 1
+		case a.FailOpen && isOutage(err) && a.hasLocalRival(keys[len(a.lock.leases):]):
+			return ErrBusy // it must not run unlocked beside that one
 		default:
 			return err
 		}
 	}
 	return nil
+}
+
+// hasLocalRival says whether another holder in this process keeps the lock from one of the keys.
+func (a *acquisition) hasLocalRival(keys []string) bool {
+	l := a.locker
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.ContainsFunc(keys, func(key string) bool {
+		return a.inherited(key) == nil && (l.holdsExclusively(key) || !l.shares[key].admits(a.limit()))
+	})
 }
 
 func (a *acquisition) deadline() spec.Instant { return a.start + min(a.Wait, spec.MaxDuration) }
@@ -122,7 +134,7 @@ func (a *acquisition) ask(keys []string, leases []*lease, reqs []store.Request, 
 		if leases[i] != nil {
 			continue
 		}
-		err := a.refusal(key, results[0])
+		err := a.refusal(results[0])
 		if err == nil {
 			leases[i], err = a.hold(key, reqs[0].Ticket, results[0])
 		}

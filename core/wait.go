@@ -108,7 +108,7 @@ func (a *acquisition) queue(w *waiter) (*lease, error) {
 			l.forgetPlace(w)
 			result.HolderLeft = time.Nanosecond
 		default:
-			if w.err = a.refusal(w.key, result); !a.isPassing(w.err) {
+			if w.err = a.refusal(result); !a.isPassing(w.err) {
 				return nil, w.err
 			}
 		}
