@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -12,11 +13,13 @@ import (
 
 // A redirection is how an op reaches its key while a cluster's slots move.
 type redirection struct {
-	addr    string // the node that Redis named
-	asking  bool   // that node is importing the slot
-	moving  bool   // the slot is migrating
-	retried bool
+	owner    string // the master that MOVED named; the map can take seconds to agree
+	importer string // the node that ASK named, for this attempt only
+	moving   bool   // the slot is migrating
+	retried  bool
 }
+
+func (r redirection) asking() bool { return r.importer != "" }
 
 var (
 	errNoNode    = &Error{Kind: Outage, retry: true, cause: errors.New("no redis node serves the key's slot")}
@@ -167,7 +170,7 @@ func (c *cluster) homeSlots(masters []*redis.Client) map[*redis.Client][]uint16 
 // route implements router. It follows a redirection to a known node, or else the map.
 func (c *cluster) route(o op) (*node, *Error) {
 	slots := c.slots.Load()
-	if n := slots.byAddr[o.addr]; n != nil {
+	if n := slots.byAddr[cmp.Or(o.importer, o.owner)]; n != nil {
 		return n, nil
 	}
 	if n := slots.bySlot[o.Ticket.slot]; n != nil {
@@ -184,19 +187,24 @@ func (c *cluster) route(o op) (*node, *Error) {
 func (c *cluster) redirect(from redirection, err error) redirection {
 	movedTo, moved := redis.IsMovedError(err)
 	askAt, ask := redis.IsAskError(err)
-	if failure := classify(err); moved || ask || failure.Kind == Outage || errors.Is(failure.cause, errReplica.cause) {
+	failure := classify(err)
+	gone := failure.Kind == Outage || errors.Is(failure.cause, errReplica.cause)
+	if moved || ask || gone {
 		signal(c.remap)
 	}
+	next := redirection{owner: from.owner, retried: true}
 	switch {
+	case gone:
+		next.owner = ""
 	case moved:
-		return redirection{addr: movedTo, retried: true}
+		next.owner = movedTo
 	case ask && from.moving:
-		return redirection{addr: askAt, asking: true, moving: true, retried: true}
+		next.importer, next.moving = askAt, true
 	case ask, redis.IsTryAgainError(err):
 		// The missing key may be another op's, so this one first asks here again, alone.
-		return redirection{moving: true, retried: true}
+		next.moving = true
 	}
-	return redirection{retried: true}
+	return next
 }
 
 // masters implements router.

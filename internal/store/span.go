@@ -41,7 +41,7 @@ func (s *shard) calls(ops []op, template batchCall) (calls []call) {
 			// While a slot migrates, Redis runs a script only if all its keys are on
 			// one side. An exclusive holder can do with its lock alone, except to
 			// free one that the ledger would bring back.
-			calls = append(calls, &spanCall{shard: s, key: o.Ticket.lock, members: []int{i}, lockOnly: true, asking: o.asking})
+			calls = append(calls, &spanCall{shard: s, key: o.Ticket.lock, members: []int{i}, lockOnly: true, asking: o.asking()})
 		case spans && !o.retried && (holder || o.run == takes) && !sameSlot(n, n-1) && !sameSlot(n, n+1):
 			if span == nil {
 				span = &spanCall{shard: s, key: s.cluster.own(homes[0], "clock")}
@@ -52,7 +52,7 @@ func (s *shard) calls(ops []op, template batchCall) (calls []call) {
 			open.members = append(open.members, i)
 		default:
 			c := new(template)
-			c.slot, c.members, c.asking = o.Ticket.slot, []int{i}, o.asking
+			c.slot, c.members, c.asking = o.Ticket.slot, []int{i}, o.asking()
 			if calls = append(calls, c); !o.moving {
 				open = c
 			}
