@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/routelock/routelock/internal/spec"
 )
 
 // A redirection is how an op reaches its key while a cluster's slots move.
@@ -58,38 +60,77 @@ func startCluster(e *env, app *redis.ClusterClient) *cluster {
 	return c
 }
 
+// remapPause is the least time between two readings of the map.
+const remapPause = 200 * time.Millisecond
+
 // follow keeps the map current until the store stops.
 func (c *cluster) follow() {
+	context.AfterFunc(c.ctx, func() { _ = c.client.Close() }) // which also ends a reading
 	defer c.client.Close()
 	c.refresh()
 	close(c.mapped)
-	for {
-		select {
-		case <-c.ctx.Done():
-			return
-		case <-c.remap:
-			c.client.ReloadState(c.ctx)
-			sleep(c.ctx, 50*time.Millisecond, nil) // the reload runs in the background
-		case <-time.After(beatEvery):
-		}
+	for sleep(c.ctx, remapPause, nil) && c.awaitDoubt() {
 		c.refresh()
 	}
 }
 
-// refresh copies go-redis's map, and starts and stops nodes to match.
-func (c *cluster) refresh() {
-	old, masters := c.slots.Load(), make([]*redis.Client, slotCount)
+// awaitDoubt returns once the map may be out of date, or false if the store stops.
+// A reading looks up every slot, which is too much to do each second.
+func (c *cluster) awaitDoubt() bool {
+	slots, expires := c.slots.Load(), spec.Now()+c.client.Options().ClusterStateReloadInterval
+	for !slots.hasFailingMaster() && spec.Now() < expires {
+		select {
+		case <-c.ctx.Done():
+			return false
+		case <-c.remap:
+			return true
+		case <-time.After(beatEvery):
+			if slots.err != nil {
+				return true
+			}
+		}
+	}
+	return true
+}
+
+// hasFailingMaster says whether a master may have been replaced. An idle locker must follow that too.
+func (m *slotMap) hasFailingMaster() bool {
+	for _, n := range m.byAddr {
+		if v := n.view.Load(); v.err != nil || v.refusal == errMigrating && len(n.homes()) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// readMasters has go-redis read its map again, and returns the master of each slot.
+func (c *cluster) readMasters() ([]*redis.Client, error) {
+	// ForEachMaster waits for the new map, which ReloadState does not.
+	if err := c.client.ForEachMaster(c.ctx, func(context.Context, *redis.Client) error { return nil }); err != nil {
+		return nil, err
+	}
+	masters := make([]*redis.Client, slotCount)
 	for slot, tag := range slotTags() {
 		var err error
 		masters[slot], err = c.client.MasterForKey(c.ctx, tag)
 		if errors.Is(err, redis.ErrClusterTopologyUnhealthy) {
 			signal(c.remap)
 		} else if err != nil {
-			if old.err != nil {
-				c.slots.Store(&slotMap{err: classify(dialOrAnswer(err))})
-			}
-			return
+			return nil, err
 		}
+	}
+	return masters, nil
+}
+
+// refresh reads the map, and starts and stops nodes to match.
+func (c *cluster) refresh() {
+	old := c.slots.Load()
+	masters, err := c.readMasters()
+	if err != nil {
+		if old.err != nil {
+			c.slots.Store(&slotMap{err: classify(dialOrAnswer(err))})
+		}
+		return
 	}
 
 	next, shards := &slotMap{byAddr: map[string]*node{}}, map[string]*shard{}
@@ -114,8 +155,6 @@ func (c *cluster) refresh() {
 	for addr, n := range old.byAddr {
 		if next.byAddr[addr] == nil {
 			n.stop()
-		} else if v := n.view.Load(); v.err != nil || v.refusal == errMigrating && len(n.homes()) > 0 {
-			signal(c.remap) // it may have been replaced, and an idle locker must follow too
 		}
 	}
 	c.current = shards
