@@ -36,7 +36,8 @@ func MaxWaiters(n int) Option { return func(o *options) { o.MaxWaiters = n } }
 // FailOpen runs the work unlocked when Redis is down, where the default is
 // [ErrUnavailable]. It does so at once, even with [Wait], and [FromContext] then
 // reports false. Only an outage fails open: not a grace period, a server that
-// refuses the commands, a key that is known to be held, or a closed Locker.
+// refuses the commands, a key that is known to be held, or a closed Locker. If
+// this process holds one of the keys, an outage gives [ErrBusy], also at once.
 func FailOpen() Option { return func(o *options) { o.FailOpen = true } }
 
 // Shared makes a read lock, which overlaps other shared holders only. A reader

@@ -50,29 +50,6 @@ func TestVolatileEvictionAdmitsNoSecondHolderAndRepeatsNoWork(t *testing.T) {
 	})
 }
 
-func TestLimitThatIsSetLaterEvictsNoEarlierLockOrMark(t *testing.T) {
-	on(t, []topology{single, cluster}, func(w *world) {
-		const keys = 20
-		name := func(kind string, i int) string { return fmt.Sprint(key, kind, ":", i) }
-		holder, master := w.serving(w.process()), w.master().Client()
-		for i := range keys {
-			w.hold(holder, name("held", i), longTTL)
-			w.markDone(holder, name("done", i))
-		}
-		w.limitMemory("volatile-ttl")
-		w.until("the ledger has them", func() bool {
-			ledgers := master.Keys(background, "*ledger").Val()
-			return len(ledgers) == 1 && master.HLen(background, ledgers[0]).Val() == 2*keys
-		})
-		w.fillCache()
-		rival := w.newcomer()
-		for i := range keys {
-			w.is(w.refusal(rival, name("held", i)), core.ErrBusy)
-			w.is(w.refusal(rival, name("done", i)), core.ErrDone)
-		}
-	})
-}
-
 // Other readers may have been evicted with a reader, and have a grace period to
 // show themselves. Nothing is left to wait for after that.
 func TestReleaseFreesAKeyThatWasEvictedWithoutWaitingOutItsTTL(t *testing.T) {

@@ -11,13 +11,13 @@
 --
 -- The plan, such as "fftoo+L", has each operation's run by its initial, a + for each
 -- companion, and then the flags. Where Redis may evict, flag E is followed by the
--- grace period in ms.
+-- grace period in ms. Elsewhere, flag D drops the others' entries from any ledger.
 --
 --   KEYS  the clock and the grace key
 --         LOCKS    each operation's lock
 --         LINES    with flag L, each one's line
 --         CLEARED  with flag C, each one's note of a cleared mark
---         with flag E, the ledger
+--         with flag E or D, the ledger
 --   ARGV  the plan, and the highest fence that the caller has seen here
 --         IDS      each operation's id, and then each companion's
 --         TERMS    for each rewrite, take and extend, its lease in ms; for each
@@ -35,7 +35,7 @@ local FENCES = 64 -- the length of a clock while no key has a line
 
 local KEYS, ARGV, call, try, sub = KEYS, ARGV, redis.call, redis.pcall, string.sub
 local lastFree, lastRewrite, lastTake, lastExtend, count, idCount, withLines, withCleared, withLedger, gracePeriod, heartbeat =
-  string.match(ARGV[1], '^f*()r*()t*()e*()o*()%+*()(L?)(C?)(E?)(%d*)(H?)') -- each () is the position after a run
+  string.match(ARGV[1], '^f*()r*()t*()e*()o*()%+*()(L?)(C?)([ED]?)(%d*)(H?)') -- each () is the position after a run
 lastFree, lastRewrite, lastTake, lastExtend = lastFree - 1, lastRewrite - 1, lastTake - 1, lastExtend - 1
 count, idCount = count - 1, idCount - 1
 
@@ -47,7 +47,7 @@ local CLEARED = withCleared ~= '' and (LINES or LOCKS) + count
 local IDS = 2
 local TERMS = IDS + idCount - lastFree
 local VALUES = TERMS + count - lastFree
-local ledger = withLedger ~= '' and KEYS[#KEYS]
+local ledger = withLedger == 'E' and KEYS[#KEYS]
 
 -- One read serves the clock, the grace key and the frees.
 local values = call('MGET', unpack(KEYS, 1, LOCKS + lastFree))
@@ -200,6 +200,9 @@ if #unsettled > 0 then
   local leasedUntil
   fence, leasedUntil = settle(groups, replies, KEYS[1], ledger, gracePeriod, now, fence, paused, room)
   stamp, linesUntil = string.format('%016d', fence), math.max(linesUntil, leasedUntil)
+  -- Another locker may keep a ledger, or have kept one. It must not bring back
+  -- a mark that was revoked, or a parked key that was resumed.
+  if withLedger == 'D' then call('HDEL', KEYS[#KEYS], unpack(KEYS, LOCKS + lastExtend + 1, LOCKS + count)) end
 end
 
 clock = stamp .. (last >= seen and sub(clock, 17, FENCES) or stamp .. stamp .. stamp)

@@ -78,6 +78,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	suspect := info.blind() && p.until > s.now
 	for tries := 0; ; tries++ {
 		next := s.advance(suspect || !s.record.describes(info), probe, h.Redis)
+		next.ledgerState = next.ledgerState.update(s, h.backfill)
 		if next.territory, err = h.territory(ctx, h.session, home, s, read); err != nil {
 			return nil, err
 		}
@@ -166,7 +167,7 @@ func (h *heartbeat) stateOf(ctx context.Context, found reading, info info) maste
 func (h *heartbeat) enforce(ctx context.Context, s *masterState) (pause, error) {
 	past := history{lastBeat: h.lastBeat, rolledBack: h.rolledBack.Load(), reconnected: h.session != h.checked}
 	past.newToLocal = h.origin.first && h.lastBeat == 0 && h.isLocal()
-	if past.newToLocal && !s.hasGraceKey && s.lastFence == 0 {
+	if past.newToLocal && s.isEmpty() {
 		var err error
 		if past.accompanied, err = h.accompanied(ctx); err != nil {
 			return pause{}, err

@@ -143,7 +143,7 @@ func (c *batchCall) asks() bool { return c.asking }
 func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 	leaders := c.arrange(ops)
 	args := append(buf.list(6+5*len(c.members)), nil, c.own(c.slot, "clock"), c.own(c.slot, "grace"))
-	plan, cleared := make([]byte, 0, 128), false
+	plan, cleared, outdates := make([]byte, 0, 128), false, false
 	for n, i := range c.members {
 		o, t := &ops[i], ops[i].Ticket
 		if n < len(leaders) {
@@ -153,6 +153,7 @@ func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 		}
 		c.lines = c.lines || t.limit != 1 || t.queues && o.Fence == 0 || t.unsure.Load() || o.Verb == inspect || o.Verb == revoke
 		cleared = cleared || o.Verb == clearMark || o.Verb == inspect && t.once
+		outdates = outdates || o.Verb == Resume || o.Verb == revoke || o.Verb == clearMark
 	}
 	declare := func(flag byte, kind string) {
 		plan = append(plan, flag)
@@ -168,6 +169,8 @@ func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 	}
 	if c.ledger {
 		plan, args = strconv.AppendInt(append(plan, 'E'), millis(c.grace), 10), append(args, c.own(c.slot, "ledger"))
+	} else if outdates {
+		plan, args = append(plan, 'D'), append(args, c.own(c.slot, "ledger"))
 	}
 	if c.heartbeat {
 		plan = append(plan, 'H')

@@ -28,13 +28,13 @@ type heartbeat struct {
 	session *session
 	checked *session // the last one on which a beat succeeded
 
-	home       uint16 // the slot that has the record
-	known      record
-	lastBeat   int64
-	couldEvict bool         // by the last beat that succeeded
-	starts     spec.Instant // when it stops waiting for this session's server's earlier lockers
-	troubleAt  spec.Instant
-	logged     struct {
+	home      uint16 // the slot that has the record
+	known     record
+	lastBeat  int64
+	backfill  *backfill    // the one that is under way, if any
+	starts    spec.Instant // when it stops waiting for this session's server's earlier lockers
+	troubleAt spec.Instant
+	logged    struct {
 		problem     string
 		pausedUntil spec.Instant
 	}
@@ -54,6 +54,7 @@ func (h *heartbeat) run(ctx context.Context) {
 			h.report(0, classify(err))
 		}
 		h.publish(v)
+		h.tendBackfill(ctx)
 
 		least, most := h.pace(v)
 		switch {
@@ -110,13 +111,6 @@ func (h *heartbeat) connect(ctx context.Context) {
 func (h *heartbeat) publish(v *view) {
 	v.replaced = make(chan struct{})
 	close(h.view.Swap(v).replaced)
-	if v.err == nil {
-		if v.evicts && !h.couldEvict && h.checked != nil { // the ledger lacks all that came before
-			h.listener.Disturbed()
-			h.running.Go(h.copyMarksToLedger)
-		}
-		h.couldEvict = v.evicts
-	}
 
 	problem := ""
 	for _, err := range []*Error{v.err, v.refusal} {

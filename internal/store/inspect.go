@@ -163,11 +163,3 @@ func (n *node) scan(ctx context.Context, prefix string, cursor uint64) (keys []s
 	}
 	return keys, next, nil
 }
-
-// copyMarksToLedger inspects every key, which does that for each mark and each parked key.
-func (n *node) copyMarksToLedger() {
-	s := &sender{env: n.env, router: single{n}}
-	if err := s.List(n.ctx, "", func(State) bool { return true }); err != nil && n.ctx.Err() == nil {
-		n.log.Warn("routelock: Redis has begun to evict keys, and may evict earlier marks", "redis", n.options.Addr, "error", err)
-	}
-}

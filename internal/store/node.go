@@ -278,5 +278,5 @@ func (n *node) trusts(s *session, slot uint16) bool {
 	return v.usable() && v.session == s && v.replicas == 0 && !v.evicts && v.limit == spec.Never && v.grantError() == nil && n.lists(slot)
 }
 
-var errUnconfirmed = &Error{Kind: Delay, retry: true, cause: errors.New("the master has lost a replica, and most sentinels, or most of the cluster's masters, have not confirmed " +
-	"that it is still the master (to hear sentinels, the user's ACL needs &" + helloChannel + ")")}
+var errUnconfirmed = &Error{Kind: Delay, retry: true, cause: errors.New("the master has lost a replica, and is not confirmed as the master " +
+	"by enough sentinels, or enough of the cluster's masters (to hear sentinels, the user's ACL needs &" + helloChannel + ")")}

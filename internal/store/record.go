@@ -44,13 +44,15 @@ type record struct {
 	AckingUntil int64 `json:"ackingUntil,omitempty"`
 
 	// Confirmed is when the master was last known not to have been replaced: all
-	// its replicas still followed it, or most of those who could replace it named it.
+	// its replicas still followed it, or so many of those who could replace it named
+	// it that the rest were no majority.
 	Confirmed int64 `json:"confirmed"`
 	// Sentinels is the most that have been heard at once. Without it, a locker on
 	// the small side of a split would hear one of one.
 	Sentinels int `json:"sentinels,omitempty"`
 
-	territory // on a cluster; see arrival.go
+	ledgerState // see backfill.go
+	territory   // on a cluster; see arrival.go
 }
 
 // parseRecord returns no record for a text that is not one.
@@ -88,6 +90,9 @@ type masterState struct {
 	firstFence, lastFence int64
 }
 
+// isEmpty says whether the master has no lock data.
+func (s masterState) isEmpty() bool { return !s.hasGraceKey && s.lastFence == 0 }
+
 // history is what this locker knows that Redis may not.
 type history struct {
 	lastBeat    int64 // when its last heartbeat ended, or 0
@@ -112,7 +117,7 @@ const reasonEmpty = "it has no lock data: this is its first use, or it was flush
 // locker know. That may be in the past.
 func (s masterState) pause(h history, config spec.Redis) pause {
 	grace := millis(config.Grace)
-	empty := !s.hasGraceKey && s.lastFence == 0
+	empty := s.isEmpty()
 	switch {
 	case h.newToLocal && s.record.Beat == 0 && (!empty || !h.accompanied):
 		return pause{until: -s.now}
@@ -174,7 +179,7 @@ type probe struct {
 func (s masterState) advance(newMaster bool, p probe, config spec.Redis) record {
 	r := s.record
 	if newMaster {
-		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: s.now, Sentinels: r.Sentinels}
+		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: s.now, Sentinels: r.Sentinels, ledgerState: r.ledgerState}
 		if s.blind() {
 			r.Replicas = 0 // or each new connection would find one missing, and pause again
 		}
@@ -229,7 +234,7 @@ func (r record) worthWriting(next record) bool {
 	const slack = 400
 	return next.Beat-r.Beat > slack || next.Until-r.Until > slack || next.Confirmed-r.Confirmed > slack ||
 		next.Server != r.Server || next.Stream != r.Stream || next.Replicas != r.Replicas || next.Sentinels != r.Sentinels ||
-		next.Acking != r.Acking || !next.sameTerritory(r.territory)
+		next.Acking != r.Acking || next.ledgerState != r.ledgerState || !next.sameTerritory(r.territory)
 }
 
 // awaited returns how many replicas must acknowledge a write.

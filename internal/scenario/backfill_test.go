@@ -1,0 +1,146 @@
+package scenario
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/routelock/routelock/core"
+	"github.com/routelock/routelock/internal/redistest"
+)
+
+// These tests are of servers that begin or cease to evict.
+
+// earlierKeys is enough for some to be evicted: Redis samples its victims, and could miss a few.
+const earlierKeys = 20
+
+func earlier(kind string, i int) string { return fmt.Sprint(key, kind, ":", i) }
+
+func (w *world) markEarlierKeys(p *process) {
+	for i := range earlierKeys {
+		w.markDone(p, earlier("done", i))
+	}
+}
+
+// evictAfterBackfill waits until the master's ledger has that many entries, fills the
+// master, and checks that the earlier keys are still done.
+func (w *world) evictAfterBackfill(master *redistest.Server, entries int64) {
+	client := master.Client()
+	w.until("the ledger has them", func() bool {
+		ledgers := client.Keys(background, "*ledger").Val()
+		return len(ledgers) == 1 && client.HLen(background, ledgers[0]).Val() >= entries
+	})
+	master.FillCache(key + "cache:")
+	rival := w.serving(w.process())
+	for i := range earlierKeys {
+		w.is(w.refusal(rival, earlier("done", i)), core.ErrDone)
+	}
+}
+
+func TestLimitThatIsSetLaterEvictsNoEarlierLockOrMark(t *testing.T) {
+	on(t, []topology{single, cluster}, func(w *world) {
+		holder := w.serving(w.process())
+		w.markEarlierKeys(holder)
+		for i := range earlierKeys {
+			w.hold(holder, earlier("held", i), longTTL)
+		}
+		w.limitMemory("volatile-ttl")
+		w.evictAfterBackfill(w.master(), 2*earlierKeys)
+		rival := w.newcomer()
+		for i := range earlierKeys {
+			w.is(w.refusal(rival, earlier("held", i)), core.ErrBusy)
+		}
+	})
+}
+
+func TestLimitThatIsSetWhileNoLockerRunsEvictsNoEarlierMark(t *testing.T) {
+	w := single.world(t)
+	first := w.serving(w.process())
+	w.markEarlierKeys(first)
+	w.must(first.Close())
+	w.limitMemory("volatile-ttl")
+	w.serving(w.process())
+	w.evictAfterBackfill(w.master(), earlierKeys)
+}
+
+func TestPromotedReplicaWithALimitEvictsNoEarlierMark(t *testing.T) {
+	w := clusterWith("cluster", 1, 1).world(t)
+	w.grace = failoverGrace
+	p, old := w.serving(w.process()), w.master()
+	w.markEarlierKeys(p)
+	replicas := old.ReplicasAmong(w.servers)
+	replicas[0].LimitMemory("volatile-ttl")
+	w.do(replicas, "cluster", "failover")
+	w.evictAfterBackfill(w.awaitFailover(old), earlierKeys)
+}
+
+func TestBackfillThatFailsIsTriedAgain(t *testing.T) {
+	w := single.world(t)
+	proxy := redistest.Proxy(t, w.servers[0].Addr)
+	w.markEarlierKeys(w.serving(w.processAt(proxy.Addr)))
+	dropped := proxy.DropReply("scan")
+	w.limitMemory("volatile-ttl")
+	<-dropped
+	w.evictAfterBackfill(w.master(), earlierKeys)
+}
+
+func TestBackfillFindsTheMarksOfALockerThatHearsOfTheLimitLater(t *testing.T) {
+	w := single.world(t)
+	prompt, late := w.serving(w.process()), w.serving(w.process())
+	w.must(late.Ready(background)) // its next heartbeat is a second away
+	w.limitMemory("volatile-ttl")
+	w.must(prompt.Ready(background))
+	w.until("the first scan", func() bool { return w.scans() != "" })
+	w.markEarlierKeys(late)
+	w.must(late.Close())
+	w.evictAfterBackfill(w.master(), earlierKeys)
+}
+
+func (w *world) scans() string {
+	return w.master().Client().InfoMap(background, "commandstats").Item("Commandstats", "cmdstat_scan")
+}
+
+func TestNewLockerDoesNotScanAServerWhoseLedgerIsComplete(t *testing.T) {
+	each(t, map[string]bool{"limited from the start": true, "limited later": false}, func(t *testing.T, fromTheStart bool) {
+		w := single.world(t)
+		if fromTheStart {
+			w.limitMemory("volatile-ttl")
+		}
+		w.markEarlierKeys(w.serving(w.process()))
+		before := ""
+		if client := w.master().Client(); !fromTheStart {
+			w.limitMemory("volatile-ttl")
+			w.until("it is backfilled", func() bool {
+				return strings.Contains(client.Get(background, "lock:%rl:master").Val(), "backfilled")
+			})
+			before = w.scans()
+		}
+		w.must(w.serving(w.process()).Ready(background))
+		if after := w.scans(); after != before {
+			t.Errorf("scans: %q, and then %q", before, after)
+		}
+	})
+}
+
+// A locker without INFO assumes that Redis evicts, and so keeps a ledger where others keep none.
+func TestLedgerDoesNotBringBackWhatALockerWithoutOneHasEnded(t *testing.T) {
+	w := single.world(t)
+	plain := w.serving(w.process())
+	keeper := w.serving(w.confine("~* &* +@all -info")())
+	token, err := w.hold(keeper, key+"parked").Park(time.Hour)
+	w.must(err)
+	w.markDone(keeper, key+"done")
+
+	resumed, err := plain.Resume(background, token)
+	w.must(err)
+	w.must(resumed.Release())
+	w.must(plain.Revoke(background, key+"done", w.inspect(plain, key+"done").Holders[0].Fence))
+
+	if again, err := keeper.Resume(background, token); err == nil {
+		t.Error("the token was resumed twice")
+		_ = again.Release()
+	}
+	w.must(w.refusal(keeper, key+"parked"))
+	w.must(w.refusal(keeper, key+"done"))
+}
