@@ -14,7 +14,7 @@ type Setting func(*settings)
 type settings = spec.Settings[Observer]
 
 func resolveSettings(given []Setting) (settings, error) {
-	s := settings{Redis: spec.Redis{Prefix: "lock:", Timeout: time.Second, Grace: 10 * time.Second, Replicas: spec.AutoReplicas}}
+	s := settings{Prefix: "lock:", Timeout: time.Second, Grace: 10 * time.Second, Replicas: spec.AutoReplicas}
 	for _, set := range given {
 		set(&s)
 	}

@@ -160,8 +160,7 @@ func TestFiberTimeoutAroundTheLockKeepsItHeld(t *testing.T) {
 	})
 	got := e.send(e.listen(serving(app)), post("/"))
 	await(e, entered, "the handler")
-	timedOut := got.status == http.StatusRequestTimeout || got.status == http.StatusServiceUnavailable // by fiber's version
-	if !timedOut || !e.held("k") {
+	if got.status != http.StatusServiceUnavailable || !e.held("k") {
 		t.Errorf("got %v; held %v", got, e.held("k"))
 	}
 	close(finish)

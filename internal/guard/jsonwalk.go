@@ -2,12 +2,11 @@ package guard
 
 import (
 	"bytes"
+	"encoding/json/jsontext"
 	"fmt"
 	"math"
 	"slices"
 	"strconv"
-
-	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/routelock/routelock/internal/key"
 )

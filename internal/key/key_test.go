@@ -7,6 +7,7 @@ import (
 	"testing"
 	"unicode"
 	"unicode/utf8"
+	stduuid "uuid"
 
 	googleuuid "github.com/google/uuid"
 
@@ -265,6 +266,9 @@ func FuzzValues(f *testing.F) {
 		key, _ = Fold(key)
 		if parsed, notUUID := googleuuid.Parse(a); err == nil && notUUID == nil && key != parsed.String() {
 			t.Fatalf("%q is the UUID %s, but gives %q", a, parsed, key)
+		}
+		if parsed, notUUID := stduuid.Parse(a); err == nil && notUUID == nil && key != parsed.String() {
+			t.Fatalf("%q is the standard library's UUID %s, but gives %q", a, parsed, key)
 		}
 	})
 }

@@ -36,7 +36,7 @@ func wantSuccess(t *testing.T, receipts []receipt) {
 }
 
 func testOp(verb Verb) *op {
-	return &op{Request: Request{Verb: verb, Fence: 1, Ticket: &Ticket{limit: 1}}}
+	return &op{Verb: verb, Fence: 1, Ticket: &Ticket{limit: 1}}
 }
 
 func TestBatchIsAnsweredByItsDeadlineWhateverItsConnectionDoes(t *testing.T) {
@@ -283,7 +283,7 @@ func TestCallerWhoseBatchMustWaitInterruptsNobody(t *testing.T) {
 		b.report(laneSpacing, nil)
 		for range 2 {
 			go func() { // each is as heavy as a batch may be
-				if result, _ := b.submit(t.Context(), &op{Request: Request{Verb: inspect, Fence: 1}}, true).wait(nil); result.Err != nil {
+				if result, _ := b.submit(t.Context(), &op{Verb: inspect, Fence: 1}, true).wait(nil); result.Err != nil {
 					t.Error(result.Err)
 				}
 			}()

@@ -242,7 +242,7 @@ func (h *heartbeat) probe(ctx context.Context, s masterState, readAt spec.Instan
 			wait = min(wait, replicaProbe)
 		}
 	}
-	c := &probeCall{batchCall: batchCall{layout: h.layout, slot: h.home, seen: h.seen.Load(), ledger: keepsLedger(s.info), grace: h.Grace, heartbeat: true}}
+	c := &probeCall{layout: h.layout, slot: h.home, seen: h.seen.Load(), ledger: keepsLedger(s.info), grace: h.Grace, heartbeat: true}
 	sent := spec.Now()
 	acks, err := h.session.transmit(ctx, []call{c}, nil, nil, counted, wait)
 	if acks > 0 {

@@ -44,7 +44,7 @@ func oddReply(random *rand.Rand, depth int) any {
 
 func TestNoReplyCrashesOrGrantsWithoutAFence(t *testing.T) {
 	l, _ := newLayout("lock:", false)
-	ops := []op{{Request: Request{Verb: Acquire, Ticket: l.NewTicket("k", Terms{Limit: 1})}}, {Request: Request{Verb: inspect, Ticket: l.NewTicket("k", Terms{})}}}
+	ops := []op{{Verb: Acquire, Ticket: l.NewTicket("k", Terms{Limit: 1})}, {Verb: inspect, Ticket: l.NewTicket("k", Terms{})}}
 	random := rand.New(rand.NewPCG(1, 1))
 	for range 200_000 {
 		for _, c := range []call{&batchCall{members: []int{0, 1}}, &spanCall{members: []int{0, 1}}} {

@@ -22,7 +22,7 @@ func TestOpStaysWithTheMasterThatRedisNamedWhileTheMapIsOld(t *testing.T) {
 		"the owner fails":         {{moved, "owner:1"}, {io.EOF, "old:1"}},
 		"the owner is demoted":    {{moved, "owner:1"}, {errReplica, "old:1"}},
 	} {
-		o := op{Request: Request{Ticket: new(Ticket)}}
+		o := op{Ticket: new(Ticket)}
 		for i, step := range steps {
 			o.redirection = c.redirect(o.redirection, classify(step.answer))
 			if n, _ := c.route(o); n != slots.byAddr[step.next] {

@@ -96,7 +96,7 @@ func TestGroupsFailAlone(t *testing.T) {
 	s := newScripted(t)
 	s.server.HSet("lock:b", "of another", "type")
 	var ops []op
-	for _, key := range strings.Fields("c b a b c a") {
+	for key := range strings.FieldsSeq("c b a b c a") {
 		ops = append(ops, newOp(Request{Verb: Acquire, Ticket: s.NewTicket(key, Terms{Limit: Readers}), Lease: time.Minute}))
 	}
 	s.expect(s.send(ops), "ok failed ok failed ok ok")

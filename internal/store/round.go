@@ -33,7 +33,7 @@ type tally struct {
 }
 
 func newRound(req Request, members, majority int) *round {
-	return &round{Request: req, majority: majority, voted: make(chan struct{}, 1), tally: tally{pending: members, until: spec.Never}}
+	return &round{Request: req, majority: majority, voted: make(chan struct{}, 1), pending: members, until: spec.Never}
 }
 
 // vote takes a member's answer.

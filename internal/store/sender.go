@@ -202,7 +202,7 @@ func (s *sender) Ready(ctx context.Context) error {
 
 // Listening implements Topology.
 func (s *sender) Listening(t *Ticket) bool {
-	n, err := s.route(op{Request: Request{Ticket: t}})
+	n, err := s.route(op{Ticket: t})
 	return err == nil && n.listening()
 }
 
