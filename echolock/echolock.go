@@ -110,7 +110,7 @@ func DefaultErrorHandler(c echo.Context, err error) error {
 	return &echo.HTTPError{Code: problem.Status, Message: problem, Internal: err}
 }
 
-// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS and TRACE unlocked.
+// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS, TRACE and QUERY unlocked.
 func SkipSafeMethods(c echo.Context) bool { return guard.Safe(c.Request().Method) }
 
 // FromContext returns the lock that the handler runs under. It reports false

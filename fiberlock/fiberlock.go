@@ -119,7 +119,7 @@ func DefaultErrorHandler(c fiber.Ctx, err error) error {
 	return c.Status(problem.Status).JSON(problem, guard.ProblemType)
 }
 
-// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS and TRACE unlocked.
+// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS, TRACE and QUERY unlocked.
 func SkipSafeMethods(c fiber.Ctx) bool { return guard.Safe(c.Method()) }
 
 // FromContext returns the lock that the handler runs under. It reports false

@@ -91,7 +91,7 @@ func middleware(cfg Config, rules *guard.Idempotency) gin.HandlerFunc {
 // custom ErrorHandler can call it for the errors that it leaves alone.
 func DefaultErrorHandler(c *gin.Context, err error) { guard.Refuse(c.Writer, err) }
 
-// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS and TRACE unlocked.
+// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS, TRACE and QUERY unlocked.
 func SkipSafeMethods(c *gin.Context) bool { return guard.Safe(c.Request.Method) }
 
 // FromContext returns the lock that the handler runs under. It reports false

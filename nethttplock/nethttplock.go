@@ -107,5 +107,5 @@ func middleware(cfg Config, rules *guard.Idempotency) func(http.Handler) http.Ha
 // custom ErrorHandler can call it for the errors that it leaves alone.
 func DefaultErrorHandler(w http.ResponseWriter, _ *http.Request, err error) { guard.Refuse(w, err) }
 
-// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS and TRACE unlocked.
+// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS, TRACE and QUERY unlocked.
 func SkipSafeMethods(r *http.Request) bool { return guard.Safe(r.Method) }

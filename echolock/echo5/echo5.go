@@ -103,7 +103,7 @@ func DefaultErrorHandler(c *echo.Context, err error) error {
 	return &refusal{problem, echo.NewHTTPError(problem.Status, problem.String()).Wrap(err)}
 }
 
-// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS and TRACE unlocked.
+// SkipSafeMethods is a Skipper that leaves GET, HEAD, OPTIONS, TRACE and QUERY unlocked.
 func SkipSafeMethods(c *echo.Context) bool { return guard.Safe(c.Request().Method) }
 
 // FromContext returns the lock that the handler runs under. It reports false

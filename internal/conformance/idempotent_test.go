@@ -35,7 +35,7 @@ import (
 const charges = "charges:<header.X-User>"
 
 func idempotentSite(handler func(call), own rules, opts ...core.Option) site {
-	return site{methods: []string{"GET", "POST", "PUT"}, handler: handler, locks: []config{{key: charges, opts: opts, rules: &own}}}
+	return site{methods: []string{"GET", "QUERY", "POST", "PUT"}, handler: handler, locks: []config{{key: charges, opts: opts, rules: &own}}}
 }
 
 func (e *env) idempotent(handler func(call), opts ...core.Option) http.Handler {
@@ -70,6 +70,16 @@ func (e *env) wantReplay(got reply, body string) {
 func (e *env) wantReused(got reply) {
 	e.Helper()
 	e.wantProblem(got, http.StatusUnprocessableEntity, "key-reused", "")
+}
+
+func TestQueryNeedsNoIdempotencyKeyAndIsNotReplayed(t *testing.T) {
+	onEach(t, func(e *env) {
+		h := e.idempotent(counting())
+		e.wantRun(do(h, request("QUERY", "/orders/7", "{}")), "1")
+		for _, run := range []string{"2", "3"} {
+			e.wantRun(do(h, request("QUERY", "/orders/7", "{}", "X-User", "u", idempotencyKey, "7")), run)
+		}
+	})
 }
 
 func TestIdempotencyKey(t *testing.T) {

@@ -239,8 +239,9 @@ func TestCatchAllRoutesAreNotTakenForMisses(t *testing.T) {
 
 func TestSkipSafeMethods(t *testing.T) {
 	onEach(t, func(e *env) {
-		h := e.site(site{methods: []string{"GET", "DELETE"}, locks: []config{{key: order, skipSafe: true}}})
+		h := e.site(site{methods: []string{"GET", "QUERY", "DELETE"}, locks: []config{{key: order, skipSafe: true}}})
 		e.wantOK(do(h, request("GET", "/orders/7", "")), "unlocked")
+		e.wantOK(do(h, request("QUERY", "/orders/7", "{}")), "unlocked")
 		e.wantOK(do(h, request("DELETE", "/orders/7", "")), "order:7")
 	})
 }

@@ -306,12 +306,12 @@ func (g *Guard[C]) options(id routeID) []core.Option {
 
 // Methods are the standard HTTP methods, the safe ones first.
 var Methods = []string{
-	http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace,
+	http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY", // RFC 10008
 	http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodConnect,
 }
 
 // Safe reports whether a method is read-only by definition.
-func Safe(method string) bool { return slices.Contains(Methods[:4], method) }
+func Safe(method string) bool { return slices.Contains(Methods[:5], method) }
 
 // routeOf has few values, whatever methods clients make up.
 func routeOf(x Exchange) routeID {
