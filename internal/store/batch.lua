@@ -200,8 +200,8 @@ if #unsettled > 0 then
   local leasedUntil
   fence, leasedUntil = settle(groups, replies, KEYS[1], ledger, gracePeriod, now, fence, paused, room)
   stamp, linesUntil = string.format('%016d', fence), math.max(linesUntil, leasedUntil)
-  -- Another locker may keep a ledger, or have kept one. It must not bring back
-  -- a mark that was revoked, or a parked key that was resumed.
+  -- Another locker may just have begun a ledger. It must not bring back a mark that
+  -- was revoked, or a parked key that was resumed. The backfill restores the rest.
   if withLedger == 'D' then call('HDEL', KEYS[#KEYS], unpack(KEYS, LOCKS + lastExtend + 1, LOCKS + count)) end
 end
 

@@ -29,6 +29,9 @@ func (h *heartbeat) beat() (*view, error) {
 	if info.isReplica {
 		return nil, errReplica
 	}
+	if info.mayEvict() {
+		h.keepsLedger.Store(true)
+	}
 	if s != h.checked {
 		if err := h.check(ctx, s); err != nil {
 			return nil, err
@@ -45,7 +48,7 @@ func (h *heartbeat) beat() (*view, error) {
 		}
 	}
 	// The record is out of reach while slots move. Holders may go on meanwhile.
-	v := &view{session: s, expires: spec.Now() + viewLife*time.Millisecond, limit: spec.Never, refusal: errMigrating, blind: info.blind(), evicts: keepsLedger(info)}
+	v := &view{session: s, expires: spec.Now() + viewLife*time.Millisecond, limit: spec.Never, refusal: errMigrating, blind: info.blind()}
 	v.replicas = record{}.awaited(0, max(info.replicas, h.known.Replicas), h.Redis)
 	return v, nil
 }
@@ -77,8 +80,11 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	// Without INFO, a pause is the only sign of another master.
 	suspect := info.blind() && p.until > s.now
 	for tries := 0; ; tries++ {
-		next := s.advance(suspect || !s.record.describes(info), probe, h.Redis)
-		next.ledgerState = next.ledgerState.update(s, h.backfill)
+		newMaster := suspect || !s.record.describes(info)
+		next := s.advance(newMaster, probe, h.Redis)
+		if h.keepsLedger.Load() {
+			next.ledgerState = s.nextLedgerState(newMaster, h.backfill)
+		}
 		if next.territory, err = h.territory(ctx, h.session, home, s, read); err != nil {
 			return nil, err
 		}
@@ -159,7 +165,9 @@ func (h *heartbeat) callRecord(ctx context.Context, home uint16, change ...any) 
 func (h *heartbeat) stateOf(ctx context.Context, found reading, info info) masterState {
 	s := found.masterState
 	s.info = info
-	s.record = h.recall(ctx, h.session, s, h.known)
+	if s.record = h.recall(ctx, h.session, s, h.known); s.record.LedgerSince > 0 {
+		h.keepsLedger.Store(true)
+	}
 	return s
 }
 
@@ -242,7 +250,7 @@ func (h *heartbeat) probe(ctx context.Context, s masterState, readAt spec.Instan
 			wait = min(wait, replicaProbe)
 		}
 	}
-	c := &probeCall{layout: h.layout, slot: h.home, seen: h.seen.Load(), ledger: keepsLedger(s.info), grace: h.Grace, heartbeat: true}
+	c := &probeCall{layout: h.layout, slot: h.home, seen: h.seen.Load(), ledger: h.keepsLedger.Load(), grace: h.Grace, heartbeat: true}
 	sent := spec.Now()
 	acks, err := h.session.transmit(ctx, []call{c}, nil, nil, counted, wait)
 	if acks > 0 {
@@ -294,12 +302,9 @@ func (c *probeCall) decode(ops []op, reply any, err error, results []Result) {
 	c.batchCall.decode(ops, reply, err, results)
 }
 
-// keepsLedger says whether Redis may evict keys that have a TTL.
-func keepsLedger(i info) bool { return i.policy != "" || i.denied }
-
 // viewOf says what replies need in order to count, by the record as it now stands.
 func (h *heartbeat) viewOf(s masterState, acks int, start spec.Instant) *view {
-	v := &view{session: h.session, expires: start + viewLife*time.Millisecond, limit: spec.Never, blind: s.blind(), evicts: keepsLedger(s.info)}
+	v := &view{session: h.session, expires: start + viewLife*time.Millisecond, limit: spec.Never, blind: s.blind()}
 	v.replicas = h.known.awaited(s.now, acks, h.Redis)
 	replaceable := h.session.sentinel || h.elects() && h.known.Replicas > 0
 	if leaseLimit, limited := h.known.leaseLimit(s.now, v.replicas, h.Grace); limited && replaceable {

@@ -77,8 +77,8 @@ func (c *cluster) follow() {
 // awaitDoubt returns once the map may be out of date, or false if the store stops.
 // A reading looks up every slot, which is too much to do each second.
 func (c *cluster) awaitDoubt() bool {
-	slots, expires := c.slots.Load(), spec.Now()+c.client.Options().ClusterStateReloadInterval
-	for !slots.hasFailingMaster() && spec.Now() < expires {
+	slots, since := c.slots.Load(), spec.Now()
+	for !slots.hasFailingMaster() && spec.Now()-since < max(c.client.Options().ClusterStateReloadInterval, beatEvery) {
 		select {
 		case <-c.ctx.Done():
 			return false

@@ -48,6 +48,9 @@ func parseInfo(text string, err error) info {
 // blind says whether INFO cannot tell one server process from another.
 func (i info) blind() bool { return i.runID == "" }
 
+// mayEvict says whether keys that have a TTL can be evicted, for all that the user may know.
+func (i info) mayEvict() bool { return i.policy != "" || i.denied }
+
 // evictsAnything says whether even a key with no TTL can be evicted.
 func (i info) evictsAnything() bool {
 	return i.policy != "" && !strings.HasPrefix(i.policy, "volatile-")

@@ -62,7 +62,6 @@ type view struct {
 	limit       spec.Instant // no lease counts beyond this; see record.go
 	pausedUntil spec.Instant
 	blind       bool   // INFO does not identify the server
-	evicts      bool   // Redis may evict keys that have a TTL
 	heldUp      bool   // a new slot is waiting for other masters
 	refusal     *Error // why no grant counts, for some other reason
 	degraded    *Error // what will probably fail an acquire
@@ -131,7 +130,7 @@ func (n *node) exchange(ctx context.Context, ops []op) []Result {
 	if err != nil {
 		return slices.Repeat([]Result{failure(err)}, len(ops))
 	}
-	template := batchCall{layout: n.layout, seen: n.seen.Load(), lines: n.hasLines.Load(), ledger: v.evicts, grace: n.Grace}
+	template := batchCall{layout: n.layout, seen: n.seen.Load(), lines: n.hasLines.Load(), ledger: n.keepsLedger.Load(), grace: n.Grace}
 	replicas := 0
 	if v.replicas > 0 && slices.ContainsFunc(ops, func(o op) bool { return o.durable() }) {
 		replicas = v.replicas
@@ -275,7 +274,7 @@ func (n *node) listening() bool {
 // trusts says whether a hand-off in the slot counts as soon as it is heard of.
 func (n *node) trusts(s *session, slot uint16) bool {
 	v := n.view.Load()
-	return v.usable() && v.session == s && v.replicas == 0 && !v.evicts && v.limit == spec.Never && v.grantError() == nil && n.lists(slot)
+	return v.usable() && v.session == s && v.replicas == 0 && !n.keepsLedger.Load() && v.limit == spec.Never && v.grantError() == nil && n.lists(slot)
 }
 
 var errUnconfirmed = &Error{Kind: Delay, retry: true, cause: errors.New("the master has lost a replica, and is not confirmed as the master " +

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"encoding/json"
 	"slices"
 	"time"
@@ -51,7 +52,7 @@ type record struct {
 	// the small side of a split would hear one of one.
 	Sentinels int `json:"sentinels,omitempty"`
 
-	ledgerState // see backfill.go
+	ledgerState // see ledger.go
 	territory   // on a cluster; see arrival.go
 }
 
@@ -64,9 +65,10 @@ func parseRecord(encoded string) (r record) {
 }
 
 // describes says whether the record was written under this master. A stream also
-// changes when a first replica connects, but then there is no former one.
+// changes when a first replica connects, but then there is no former one. A locker
+// without INFO must assume so, also of a record from one that has INFO.
 func (r record) describes(i info) bool {
-	return r.Beat > 0 && r.Server == i.runID && (r.Stream == i.stream || i.former == "")
+	return r.Beat > 0 && (i.blind() || r.Server == i.runID && (r.Stream == i.stream || i.former == ""))
 }
 
 // follows says whether this master was promoted from the one that wrote the record.
@@ -179,12 +181,12 @@ type probe struct {
 func (s masterState) advance(newMaster bool, p probe, config spec.Redis) record {
 	r := s.record
 	if newMaster {
-		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: s.now, Sentinels: r.Sentinels, ledgerState: r.ledgerState}
+		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: s.now, Sentinels: r.Sentinels}
 		if s.blind() {
 			r.Replicas = 0 // or each new connection would find one missing, and pause again
 		}
 	}
-	r.Stream, r.Beat = s.stream, max(r.Beat, s.now)
+	r.Stream, r.Beat = cmp.Or(s.stream, r.Stream), max(r.Beat, s.now)
 
 	// A replica that is still loading is not counted while that would stop all grants.
 	before, lapsed, present := r.Replicas, s.now >= r.Until, max(p.acks, s.replicas)

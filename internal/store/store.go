@@ -86,6 +86,8 @@ type env struct {
 	// lastStart is when the latest wait for an empty local server's earlier lockers
 	// ends. That wait counts against no timeout.
 	lastStart atomic.Int64
+	// keepsLedger says that a master may evict, or may have; see ledger.go.
+	keepsLedger atomic.Bool
 }
 
 func newEnv(config spec.Redis, log *slog.Logger, listener Listener, cluster bool) (*env, error) {

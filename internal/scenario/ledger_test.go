@@ -2,6 +2,7 @@ package scenario
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -23,14 +24,19 @@ func (w *world) markEarlierKeys(p *process) {
 	}
 }
 
-// evictAfterBackfill waits until the master's ledger has that many entries, fills the
-// master, and checks that the earlier keys are still done.
-func (w *world) evictAfterBackfill(master *redistest.Server, entries int64) {
+// awaitLedger waits until one of the master's ledgers has that many entries.
+func (w *world) awaitLedger(master *redistest.Server, entries int64) {
 	client := master.Client()
 	w.until("the ledger has them", func() bool {
-		ledgers := client.Keys(background, "*ledger").Val()
-		return len(ledgers) == 1 && client.HLen(background, ledgers[0]).Val() >= entries
+		return slices.ContainsFunc(client.Keys(background, "*ledger").Val(), func(ledger string) bool {
+			return client.HLen(background, ledger).Val() >= entries
+		})
 	})
+}
+
+// evictAfterBackfill then fills the master, and checks that the earlier keys are still done.
+func (w *world) evictAfterBackfill(master *redistest.Server, entries int64) {
+	w.awaitLedger(master, entries)
 	master.FillCache(key + "cache:")
 	rival := w.serving(w.process())
 	for i := range earlierKeys {
@@ -123,7 +129,72 @@ func TestNewLockerDoesNotScanAServerWhoseLedgerIsComplete(t *testing.T) {
 	})
 }
 
-// A locker without INFO assumes that Redis evicts, and so keeps a ledger where others keep none.
+func TestMigratingSlotHoldsUpNoOtherSlotsBackfill(t *testing.T) {
+	const many = 600 // more than one page of the scan
+	w := cluster.world(t)
+	w.grace = shortGrace
+	p, master := w.settled(w.process()), w.master()
+	other := ""
+	for i := 0; other == "" || w.cluster.MasterFor(other) != master; i++ {
+		other = fmt.Sprint("{", i, "}")
+	}
+	w.markEarlierKeys(p)
+	for i := range many {
+		w.markDone(p, fmt.Sprint(other, i))
+	}
+	w.cluster.BeginMigration(redisKey)
+	w.limitMemory("volatile-ttl")
+	w.awaitLedger(master, many)
+}
+
+func TestWhatWasEvictedStaysWhenTheLimitIsLifted(t *testing.T) {
+	w := single.world(t)
+	w.limitMemory("volatile-ttl")
+	holder, rival := w.serving(w.process()), w.serving(w.process())
+	w.markEarlierKeys(holder)
+	for i := range earlierKeys {
+		w.hold(holder, earlier("held", i), longTTL)
+	}
+	w.fillCache()
+	w.do(w.servers, "config", "set", "maxmemory", "0")
+	w.must(rival.Ready(background))
+	for _, p := range []*process{rival, w.newcomer()} {
+		for i := range earlierKeys {
+			w.is(w.refusal(p, earlier("held", i)), core.ErrBusy)
+			w.is(w.refusal(p, earlier("done", i)), core.ErrDone)
+		}
+	}
+}
+
+func TestWhatWasEvictedStaysWhenItsSlotMovesToAMasterWithoutALimit(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	w.master().LimitMemory("volatile-ttl")
+	p := w.settled(w.process())
+	w.markEarlierKeys(p)
+	w.master().FillCache(key + "cache:")
+	w.cluster.BeginMigration(redisKey).Finish()
+	for _, p := range []*process{w.serving(p), w.serving(w.process())} {
+		for i := range earlierKeys {
+			w.is(w.refusal(p, earlier("done", i)), core.ErrDone)
+		}
+	}
+}
+
+func TestLockThatIsReleasedWhileTheLimitIsLiftedStaysFree(t *testing.T) {
+	w := single.world(t)
+	w.limitMemory("volatile-ttl")
+	p := w.serving(w.process())
+	lock := w.hold(p, key, longTTL)
+	w.do(w.servers, "config", "set", "maxmemory", "0")
+	w.must(p.Ready(background))
+	w.must(lock.Release())
+	w.limitMemory("volatile-ttl")
+	w.must(p.Ready(background))
+	w.must(w.refusal(p, key))
+}
+
+// A locker without INFO assumes that Redis evicts. Others hear of its ledger at their next heartbeat.
 func TestLedgerDoesNotBringBackWhatALockerWithoutOneHasEnded(t *testing.T) {
 	w := single.world(t)
 	plain := w.serving(w.process())
@@ -143,4 +214,18 @@ func TestLedgerDoesNotBringBackWhatALockerWithoutOneHasEnded(t *testing.T) {
 	}
 	w.must(w.refusal(keeper, key+"parked"))
 	w.must(w.refusal(keeper, key+"done"))
+}
+
+func TestLockersWithAndWithoutInfoPauseNothing(t *testing.T) {
+	on(t, []topology{single, cluster}, func(w *world) {
+		plain := w.settled(w.process())
+		blind := w.settled(w.confine("~* &* +@all -info")())
+		for range 3 {
+			time.Sleep(500 * time.Millisecond) // long enough for a heartbeat to rewrite the record
+			for _, p := range []*process{blind, plain} {
+				w.must(p.Ready(background))
+				w.must(w.probe(p))
+			}
+		}
+	})
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
@@ -8,25 +9,29 @@ import (
 	"github.com/routelock/routelock/internal/spec"
 )
 
-// This file is the backfill. When a master begins to evict, its ledger lacks all that
-// came before. Holders enter it by renewing, but marks and parked keys have to be found.
+// This file says when lockers keep a ledger, and fills a new one.
+//
+// They begin when any of them finds that a master may evict, and never stop: what was
+// evicted is only in the ledger, and stays there when the limit is lifted, a replica
+// takes over or its slot moves.
+//
+// A new ledger lacks all that came before. Holders enter it by renewing, but marks and
+// parked keys have to be found. That is the backfill.
 
 // A ledgerState is what the record says of that. As it is in Redis, it also serves
 // a promoted replica, and a locker that starts later.
 type ledgerState struct {
-	EvictsSince int64 `json:"evictsSince,omitempty"` // when a locker first found that; 0 if it does not
+	LedgerSince int64 `json:"ledgerSince,omitempty"` // 0 if none is kept
 	Backfilled  bool  `json:"backfilled,omitempty"`
 }
 
-// update returns the state after a heartbeat, whose backfill may be nil.
-func (l ledgerState) update(s masterState, b *backfill) ledgerState {
+// nextLedgerState is for a heartbeat that keeps a ledger. Its backfill may be nil.
+func (s masterState) nextLedgerState(newMaster bool, b *backfill) ledgerState {
+	l := s.record.ledgerState
 	switch {
-	case s.denied: // this locker cannot tell
-	case s.policy == "":
-		return ledgerState{}
-	case l.EvictsSince == 0:
-		return ledgerState{EvictsSince: s.now, Backfilled: s.isEmpty()}
-	case b != nil && b.since == l.EvictsSince && b.done.Load():
+	case l.LedgerSince == 0, newMaster && !l.Backfilled: // a scan's cursor is good on one server only
+		return ledgerState{LedgerSince: s.now, Backfilled: s.isEmpty()}
+	case b != nil && b.since == l.LedgerSince && b.done.Load():
 		l.Backfilled = true
 	}
 	return l
@@ -34,7 +39,7 @@ func (l ledgerState) update(s masterState, b *backfill) ledgerState {
 
 // A backfill is one locker's scan of a master.
 type backfill struct {
-	since int64 // the record's EvictsSince
+	since int64 // the record's LedgerSince
 	stop  context.CancelFunc
 	done  atomic.Bool
 }
@@ -42,15 +47,15 @@ type backfill struct {
 // tendBackfill starts or stops the backfill, as the record asks.
 func (h *heartbeat) tendBackfill(ctx context.Context) {
 	state := h.known.ledgerState
-	if b := h.backfill; b != nil && (state.Backfilled || state.EvictsSince != b.since) {
+	if b := h.backfill; b != nil && (state.Backfilled || state.LedgerSince != b.since) {
 		b.stop()
 		h.backfill = nil
 	}
-	if h.backfill != nil || state.EvictsSince == 0 || state.Backfilled {
+	if h.backfill != nil || state.LedgerSince == 0 || state.Backfilled {
 		return
 	}
 	ctx, stop := context.WithCancel(ctx)
-	b := &backfill{since: state.EvictsSince, stop: stop}
+	b := &backfill{since: state.LedgerSince, stop: stop}
 	h.backfill = b
 	h.listener.Disturbed()
 	h.running.Go(func() { b.done.Store(h.copyMarksToLedger(ctx)) })
@@ -64,7 +69,7 @@ func (n *node) copyMarksToLedger(ctx context.Context) bool {
 	allKnow := spec.Now() + viewLife*time.Millisecond
 	for pause := viewLife * time.Millisecond; ; pause = min(2*pause, time.Minute) {
 		began := spec.Now()
-		err := s.List(ctx, "", func(State) bool { return true })
+		err := s.inspectAll(ctx)
 		if err == nil && began >= allKnow {
 			return true
 		}
@@ -76,4 +81,15 @@ func (n *node) copyMarksToLedger(ctx context.Context) bool {
 			return false
 		}
 	}
+}
+
+// inspectAll goes on past keys that fail, as those of a migrating slot do. It returns the first error.
+func (s *sender) inspectAll(ctx context.Context) (first error) {
+	for keys, err := range s.scan(ctx, "") {
+		if err == nil {
+			_, err = s.Inspect(ctx, keys...)
+		}
+		first = cmp.Or(first, err)
+	}
+	return first
 }
