@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"reflect"
 	"slices"
@@ -285,5 +286,21 @@ func TestLockerSaysThatItsSentinelClientIsClosed(t *testing.T) {
 		}
 		w.must(p.Close())
 		w.until("every connection is closed", func() bool { return open() == 0 })
+	})
+}
+
+func TestIdleLockerDoesNotReadTheClustersMapAgain(t *testing.T) {
+	each(t, map[string]time.Duration{"default": 0, "never": math.MaxInt64}, func(t *testing.T, interval time.Duration) {
+		w := oneNodeCluster.world(t)
+		w.settled(w.processOn(redis.NewClusterClient(&redis.ClusterOptions{Addrs: w.cluster.Addrs(), ClusterStateReloadInterval: interval})))
+		client := w.servers[0].Client()
+		readings := func() string {
+			return client.InfoMap(background, "commandstats").Item("Commandstats", "cmdstat_cluster|shards")
+		}
+		w.until("the readings have stopped", func() bool {
+			before := readings()
+			time.Sleep(1500 * time.Millisecond)
+			return before != "" && readings() == before
+		})
 	})
 }
