@@ -189,15 +189,30 @@ func (r *run) retryAfter(f fault) {
 	successes := p.successes
 	p.successes = nil
 	p.mu.Unlock()
-	for _, first := range successes {
-		if first.era != p.era.Load() {
-			continue
-		}
-		var retry answer
-		redistest.Await(r.t, func() (err error) {
-			retry, err = r.charge(r.t.Context(), rng, first.id)
-			return err
+	successes = slices.DeleteFunc(successes, func(first answer) bool { return first.era != p.era.Load() })
+
+	// Several go at once, or on a busy machine the payers make new ones as fast as they are retried.
+	const lanes = 16
+	retries, errs := make([]answer, len(successes)), make([]error, len(successes))
+	var running sync.WaitGroup
+	for lane := range lanes {
+		rng := rand.New(rand.NewPCG(rng.Uint64(), 1))
+		running.Go(func() {
+			for i := lane; i < len(successes); i += lanes {
+				retries[i], errs[i] = r.charge(r.t.Context(), rng, successes[i].id)
+			}
 		})
+	}
+	running.Wait()
+
+	for i, first := range successes {
+		retry := retries[i]
+		if errs[i] != nil {
+			redistest.Await(r.t, func() (err error) {
+				retry, err = r.charge(r.t.Context(), rng, first.id)
+				return err
+			})
+		}
 		switch p.retried++; {
 		case time.Duration(r.ledger.charged[first.id].Load()) > first.at:
 			r.violated("%s: payment %d ran again after its success was answered at %v", f.name, first.id, first.at)
