@@ -304,14 +304,14 @@ func (g *Guard[C]) options(id routeID) []core.Option {
 	return opts
 }
 
-// Methods are the standard HTTP methods, the safe ones first.
-var Methods = []string{
-	http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY", // RFC 10008
-	http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodConnect,
-}
+// safeMethods are those of RFC 9110, and QUERY from RFC 10008.
+var safeMethods = []string{http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY"}
+
+// Methods are the standard HTTP methods.
+var Methods = slices.Concat(safeMethods, []string{http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodConnect})
 
 // Safe reports whether a method is read-only by definition.
-func Safe(method string) bool { return slices.Contains(Methods[:5], method) }
+func Safe(method string) bool { return slices.Contains(safeMethods, method) }
 
 // routeOf has few values, whatever methods clients make up.
 func routeOf(x Exchange) routeID {

@@ -294,9 +294,7 @@ func TestIdleLockerDoesNotReadTheClustersMapAgain(t *testing.T) {
 		w := oneNodeCluster.world(t)
 		w.settled(w.processOn(redis.NewClusterClient(&redis.ClusterOptions{Addrs: w.cluster.Addrs(), ClusterStateReloadInterval: interval})))
 		client := w.servers[0].Client()
-		readings := func() string {
-			return client.InfoMap(background, "commandstats").Item("Commandstats", "cmdstat_cluster|shards")
-		}
+		readings := func() string { return w.stat(client, "cmdstat_cluster|shards") }
 		w.until("the readings have stopped", func() bool {
 			before := readings()
 			time.Sleep(1500 * time.Millisecond)

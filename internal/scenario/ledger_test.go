@@ -24,6 +24,14 @@ func (w *world) markEarlierKeys(p *process) {
 	}
 }
 
+// earlierKeysAre checks that p is refused each earlier key of that kind, with that error.
+func (w *world) earlierKeysAre(p *process, kind string, want error) {
+	w.Helper()
+	for i := range earlierKeys {
+		w.is(w.refusal(p, earlier(kind, i)), want)
+	}
+}
+
 // awaitLedger waits until one of the master's ledgers has that many entries.
 func (w *world) awaitLedger(master *redistest.Server, entries int64) {
 	client := master.Client()
@@ -38,10 +46,7 @@ func (w *world) awaitLedger(master *redistest.Server, entries int64) {
 func (w *world) evictAfterBackfill(master *redistest.Server, entries int64) {
 	w.awaitLedger(master, entries)
 	master.FillCache(key + "cache:")
-	rival := w.serving(w.process())
-	for i := range earlierKeys {
-		w.is(w.refusal(rival, earlier("done", i)), core.ErrDone)
-	}
+	w.earlierKeysAre(w.serving(w.process()), "done", core.ErrDone)
 }
 
 func TestLimitThatIsSetLaterEvictsNoEarlierLockOrMark(t *testing.T) {
@@ -53,10 +58,7 @@ func TestLimitThatIsSetLaterEvictsNoEarlierLockOrMark(t *testing.T) {
 		}
 		w.limitMemory("volatile-ttl")
 		w.evictAfterBackfill(w.master(), 2*earlierKeys)
-		rival := w.newcomer()
-		for i := range earlierKeys {
-			w.is(w.refusal(rival, earlier("held", i)), core.ErrBusy)
-		}
+		w.earlierKeysAre(w.newcomer(), "held", core.ErrBusy)
 	})
 }
 
@@ -103,9 +105,7 @@ func TestBackfillFindsTheMarksOfALockerThatHearsOfTheLimitLater(t *testing.T) {
 	w.evictAfterBackfill(w.master(), earlierKeys)
 }
 
-func (w *world) scans() string {
-	return w.master().Client().InfoMap(background, "commandstats").Item("Commandstats", "cmdstat_scan")
-}
+func (w *world) scans() string { return w.stat(w.master().Client(), "cmdstat_scan") }
 
 func TestNewLockerDoesNotScanAServerWhoseLedgerIsComplete(t *testing.T) {
 	each(t, map[string]bool{"limited from the start": true, "limited later": false}, func(t *testing.T, fromTheStart bool) {
@@ -159,10 +159,8 @@ func TestWhatWasEvictedStaysWhenTheLimitIsLifted(t *testing.T) {
 	w.do(w.servers, "config", "set", "maxmemory", "0")
 	w.must(rival.Ready(background))
 	for _, p := range []*process{rival, w.newcomer()} {
-		for i := range earlierKeys {
-			w.is(w.refusal(p, earlier("held", i)), core.ErrBusy)
-			w.is(w.refusal(p, earlier("done", i)), core.ErrDone)
-		}
+		w.earlierKeysAre(p, "held", core.ErrBusy)
+		w.earlierKeysAre(p, "done", core.ErrDone)
 	}
 }
 
@@ -175,9 +173,7 @@ func TestWhatWasEvictedStaysWhenItsSlotMovesToAMasterWithoutALimit(t *testing.T)
 	w.master().FillCache(key + "cache:")
 	w.cluster.BeginMigration(redisKey).Finish()
 	for _, p := range []*process{w.serving(p), w.serving(w.process())} {
-		for i := range earlierKeys {
-			w.is(w.refusal(p, earlier("done", i)), core.ErrDone)
-		}
+		w.earlierKeysAre(p, "done", core.ErrDone)
 	}
 }
 

@@ -166,7 +166,7 @@ func (w *world) do(servers []*redistest.Server, args ...any) {
 // stat returns a field of a server's INFO.
 func (w *world) stat(client *redis.Client, field string) string {
 	w.Helper()
-	info, err := client.Info(background).Result()
+	info, err := client.Info(background, "all").Result()
 	w.must(err)
 	_, rest, _ := strings.Cut(info, "\n"+field+":")
 	value, _, _ := strings.Cut(rest, "\r")
