@@ -42,7 +42,17 @@ func (w *world) awaitLedger(master *redistest.Server, entries int64) {
 	})
 }
 
-// evictAfterBackfill then fills the master, and checks that the earlier keys are still done.
+// awaitBackfilled waits until the master's record says that its ledger is complete.
+func (w *world) awaitBackfilled(master *redistest.Server) {
+	client := master.Client()
+	w.until("it is backfilled", func() bool {
+		return slices.ContainsFunc(client.Keys(background, "*%rl:*master").Val(), func(record string) bool {
+			return strings.Contains(client.Get(background, record).Val(), "backfilled")
+		})
+	})
+}
+
+// evictAfterBackfill awaits the ledger, fills the master, and checks that the earlier keys are still done.
 func (w *world) evictAfterBackfill(master *redistest.Server, entries int64) {
 	w.awaitLedger(master, entries)
 	master.FillCache(key + "cache:")
@@ -115,11 +125,9 @@ func TestNewLockerDoesNotScanAServerWhoseLedgerIsComplete(t *testing.T) {
 		}
 		w.markEarlierKeys(w.serving(w.process()))
 		before := ""
-		if client := w.master().Client(); !fromTheStart {
+		if !fromTheStart {
 			w.limitMemory("volatile-ttl")
-			w.until("it is backfilled", func() bool {
-				return strings.Contains(client.Get(background, "lock:%rl:master").Val(), "backfilled")
-			})
+			w.awaitBackfilled(w.master())
 			before = w.scans()
 		}
 		w.must(w.serving(w.process()).Ready(background))
@@ -145,6 +153,62 @@ func TestMigratingSlotHoldsUpNoOtherSlotsBackfill(t *testing.T) {
 	w.cluster.BeginMigration(redisKey)
 	w.limitMemory("volatile-ttl")
 	w.awaitLedger(master, many)
+}
+
+func TestSlotThatArrivesAfterItsNewMastersBackfillGetsAnother(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	w.markEarlierKeys(w.settled(w.process()))
+	migration := w.cluster.BeginMigration(redisKey)
+	w.limitMemory("volatile-ttl")
+	w.awaitBackfilled(migration.To)
+	migration.Finish()
+	w.evictAfterBackfill(migration.To, earlierKeys)
+}
+
+func TestOneLockerScansForAll(t *testing.T) {
+	const lockers = 8
+	w := single.world(t)
+	for range lockers {
+		w.serving(w.process())
+	}
+	w.limitMemory("volatile-ttl")
+	w.awaitBackfilled(w.master())
+	var calls int // each is a whole pass, as the server has few keys
+	if _, err := fmt.Sscanf(w.scans(), "calls=%d", &calls); err != nil || calls >= lockers {
+		t.Errorf("%d lockers made %d scans (%v)", lockers, calls, err)
+	}
+}
+
+func TestAnotherLockerFinishesTheBackfillOfOneThatHasGone(t *testing.T) {
+	w := single.world(t)
+	first := w.serving(w.process())
+	w.limitMemory("volatile-ttl")
+	w.until("the first scan", func() bool { return w.scans() != "" })
+	w.must(first.Close())
+	w.serving(w.process())
+	w.awaitBackfilled(w.master())
+}
+
+func TestLimitThatIsSetLaterBringsBackNoMarkThatAQuorumRevoked(t *testing.T) {
+	w := quorum.world(t)
+	w.grace = shortGrace
+	p, admin := w.settled(w.process()), w.settled(w.process())
+	present, away := w.servers[:2], w.servers[2].Client()
+	w.markEarlierKeys(p)
+	w.until("every node has the marks", func() bool { return len(away.Keys(background, "*done:*").Val()) == earlierKeys })
+	admin.cutOff(present...)
+	for i := range earlierKeys {
+		w.must(admin.Revoke(background, earlier("done", i), w.inspect(p, earlier("done", i)).Holders[0].Fence))
+	}
+	w.limitMemory("volatile-ttl")
+	for _, s := range present {
+		w.awaitBackfilled(s)
+		s.FillCache(key + "cache:")
+	}
+	for i := range earlierKeys {
+		w.must(w.refusal(p, earlier("done", i), core.KeepOnSuccess(time.Hour)))
+	}
 }
 
 func TestWhatWasEvictedStaysWhenTheLimitIsLifted(t *testing.T) {

@@ -44,6 +44,16 @@ func (t territory) sameTerritory(other territory) bool {
 	return t.equal(other.survey) && slices.EqualFunc(t.Changes, other.Changes, func(a, b change) bool { return a.At == b.At && a.equal(b.survey) })
 }
 
+// lastArrival returns a time after the arrival of each slot that is not listed yet, or 0 if there is none.
+func (t territory) lastArrival() int64 {
+	for _, c := range slices.Backward(t.Changes) {
+		if !slices.Equal(t.Slots.union(c.Slots), t.Slots) {
+			return c.At
+		}
+	}
+	return 0
+}
+
 // update returns the territory after another survey. It first clears the changes that it may.
 func (t territory) update(latest change, mayClear func(peers []string, at int64) bool) territory {
 	listed, changes := t.survey, t.Changes

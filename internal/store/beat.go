@@ -30,7 +30,7 @@ func (h *heartbeat) beat() (*view, error) {
 		return nil, errReplica
 	}
 	if info.mayEvict() {
-		h.keepsLedger.Store(true)
+		h.beginLedger()
 	}
 	if s != h.checked {
 		if err := h.check(ctx, s); err != nil {
@@ -82,12 +82,10 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	for tries := 0; ; tries++ {
 		newMaster := suspect || !s.record.describes(info)
 		next := s.advance(newMaster, probe, h.Redis)
-		if h.keepsLedger.Load() {
-			next.ledgerState = s.nextLedgerState(newMaster, h.backfill)
-		}
 		if next.territory, err = h.territory(ctx, h.session, home, s, read); err != nil {
 			return nil, err
 		}
+		next.ledgerState = h.nextLedgerState(s, read, newMaster, next.lastArrival())
 		if !found.record.worthWriting(next) {
 			break
 		}
@@ -166,7 +164,7 @@ func (h *heartbeat) stateOf(ctx context.Context, found reading, info info) maste
 	s := found.masterState
 	s.info = info
 	if s.record = h.recall(ctx, h.session, s, h.known); s.record.LedgerSince > 0 {
-		h.keepsLedger.Store(true)
+		h.beginLedger()
 	}
 	return s
 }

@@ -121,6 +121,9 @@ const (
 // The length of a fence, and of a clock while no key has a line.
 const fenceDigits, clockDigits = 16, 64
 
+// clearedKind starts the name of a quorum's note of a cleared mark, after spec.Reserved.
+const clearedKind = "cleared:"
+
 // A batchCall is a call of batch.lua, for operations that share a cluster slot.
 type batchCall struct {
 	*layout
@@ -165,7 +168,7 @@ func (c *batchCall) encode(ops []op, buf *buffer) (*script, []any) {
 		declare('L', "line:")
 	}
 	if cleared {
-		declare('C', "cleared:")
+		declare('C', clearedKind)
 	}
 	if c.ledger {
 		plan, args = strconv.AppendInt(append(plan, 'E'), millis(c.grace), 10), append(args, c.own(c.slot, "ledger"))

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"iter"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -109,11 +110,11 @@ func (s *sender) Revoke(ctx context.Context, key string, fence int64) error {
 
 // List implements Topology.
 func (s *sender) List(ctx context.Context, prefix string, yield func(State) bool) error {
-	for keys, err := range s.scan(ctx, prefix) {
+	for names, err := range s.scan(ctx, prefix) {
 		if err != nil {
 			return err
 		}
-		states, err := s.Inspect(ctx, keys...)
+		states, err := s.Inspect(ctx, lockKeys(names)...)
 		if err != nil {
 			return err
 		}
@@ -126,7 +127,12 @@ func (s *sender) List(ctx context.Context, prefix string, yield func(State) bool
 	return nil
 }
 
-// scan yields the lock keys that start with prefix, a page at a time.
+// lockKeys removes routelock's own keys from the names.
+func lockKeys(names []string) []string {
+	return slices.DeleteFunc(names, func(name string) bool { return strings.Contains(name, spec.Reserved) })
+}
+
+// scan yields the keys that start with prefix, a page at a time, without the locker's own prefix.
 func (s *sender) scan(ctx context.Context, prefix string) iter.Seq2[[]string, error] {
 	return func(yield func([]string, error) bool) {
 		nodes, err := s.masters(ctx)
@@ -157,7 +163,7 @@ func (n *node) scan(ctx context.Context, prefix string, cursor uint64) (keys []s
 		return nil, 0, classify(err)
 	}
 	for _, name := range names {
-		if strings.HasPrefix(name, prefix) && !strings.Contains(name, spec.Reserved) {
+		if strings.HasPrefix(name, prefix) {
 			keys = append(keys, name[len(n.prefix):])
 		}
 	}

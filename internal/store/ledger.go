@@ -3,91 +3,120 @@ package store
 import (
 	"cmp"
 	"context"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/routelock/routelock/internal/spec"
 )
 
-// This file says when lockers keep a ledger, and fills a new one.
+// This file says when lockers keep a ledger, and fills in what one lacks.
 //
 // They begin when any of them finds that a master may evict, and never stop: what was
 // evicted is only in the ledger, and stays there when the limit is lifted, a replica
 // takes over or its slot moves.
 //
-// A new ledger lacks all that came before. Holders enter it by renewing, but marks and
-// parked keys have to be found. That is the backfill.
+// A new ledger lacks all that came before, and so may that of a slot which has arrived.
+// Holders enter it by renewing, but what nobody renews has to be found. That is the
+// backfill: one locker scans the master's keys.
 
 // A ledgerState is what the record says of that. As it is in Redis, it also serves
 // a promoted replica, and a locker that starts later.
 type ledgerState struct {
-	LedgerSince int64 `json:"ledgerSince,omitempty"` // 0 if none is kept
+	// LedgerSince is 0 if no ledger is kept. Until it is Backfilled, it may lack
+	// what came before that time.
+	LedgerSince int64 `json:"ledgerSince,omitempty"`
 	Backfilled  bool  `json:"backfilled,omitempty"`
+	// Scanner is the locker that does the backfill. Its heartbeats move ScannerUntil
+	// on, and after that time another may take its place.
+	Scanner      string `json:"scanner,omitempty"`
+	ScannerUntil int64  `json:"scannerUntil,omitempty"`
 }
 
-// nextLedgerState is for a heartbeat that keeps a ledger. Its backfill may be nil.
-func (s masterState) nextLedgerState(newMaster bool, b *backfill) ledgerState {
+// beginLedger makes this locker keep a ledger from now on, and has its holders enter it.
+func (h *heartbeat) beginLedger() {
+	if !h.keepsLedger.Swap(true) {
+		h.listener.Disturbed()
+	}
+}
+
+// nextLedgerState returns the state after a beat. arrival is when the latest slot came, or 0.
+func (h *heartbeat) nextLedgerState(s masterState, read timing, newMaster bool, arrival int64) ledgerState {
+	if !h.keepsLedger.Load() {
+		return ledgerState{}
+	}
 	l := s.record.ledgerState
-	switch {
-	case l.LedgerSince == 0, newMaster && !l.Backfilled: // a scan's cursor is good on one server only
-		return ledgerState{LedgerSince: s.now, Backfilled: s.isEmpty()}
-	case b != nil && b.since == l.LedgerSince && b.done.Load():
-		l.Backfilled = true
+	if l.LedgerSince == 0 || newMaster && !l.Backfilled { // a scan's cursor is good on one server only
+		l.LedgerSince, l.Backfilled = s.now, s.isEmpty()
+	}
+	if arrival > l.LedgerSince {
+		l.LedgerSince, l.Backfilled = arrival, false
+	}
+	// Other lockers go on without a ledger until their next heartbeat, so only a pass
+	// that began after that has found everything.
+	if l.Backfilled || h.backfill.hasPassedSince(read.instant(l.LedgerSince+viewLife)) {
+		return ledgerState{LedgerSince: l.LedgerSince, Backfilled: true}
+	}
+	if l.Scanner == h.locker || s.now >= l.ScannerUntil {
+		l.Scanner, l.ScannerUntil = h.locker, s.now+viewLife
 	}
 	return l
 }
 
-// A backfill is one locker's scan of a master.
+// A backfill scans a master again and again, until it is stopped.
 type backfill struct {
-	since int64 // the record's LedgerSince
-	stop  context.CancelFunc
-	done  atomic.Bool
+	stop   context.CancelFunc
+	passed atomic.Int64 // when the latest pass that had no error began, or 0
 }
 
-// tendBackfill starts or stops the backfill, as the record asks.
+func (b *backfill) hasPassedSince(at spec.Instant) bool {
+	return b != nil && b.passed.Load() > 0 && spec.Instant(b.passed.Load()) >= at
+}
+
+// tendBackfill runs the backfill for as long as the record names this locker.
 func (h *heartbeat) tendBackfill(ctx context.Context) {
-	state := h.known.ledgerState
-	if b := h.backfill; b != nil && (state.Backfilled || state.LedgerSince != b.since) {
-		b.stop()
+	switch named := h.known.Scanner == h.locker; {
+	case named && h.backfill == nil:
+		ctx, stop := context.WithCancel(ctx)
+		b := &backfill{stop: stop}
+		h.backfill = b
+		h.running.Go(func() { b.run(ctx, h.node) })
+	case !named && h.backfill != nil:
+		h.backfill.stop()
 		h.backfill = nil
 	}
-	if h.backfill != nil || state.LedgerSince == 0 || state.Backfilled {
-		return
-	}
-	ctx, stop := context.WithCancel(ctx)
-	b := &backfill{since: state.LedgerSince, stop: stop}
-	h.backfill = b
-	h.listener.Disturbed()
-	h.running.Go(func() { b.done.Store(h.copyMarksToLedger(ctx)) })
 }
 
-// copyMarksToLedger inspects every key, which does that for each mark and each parked
-// key. It starts at once, but other lockers go on without a ledger until their next
-// heartbeat. So it is done only after a pass that began later. It fails only if ctx ends.
-func (n *node) copyMarksToLedger(ctx context.Context) bool {
-	s, warned := &sender{env: n.env, router: single{n}}, false
-	allKnow := spec.Now() + viewLife*time.Millisecond
-	for pause := viewLife * time.Millisecond; ; pause = min(2*pause, time.Minute) {
-		began := spec.Now()
-		err := s.inspectAll(ctx)
-		if err == nil && began >= allKnow {
-			return true
-		}
-		if err != nil && !warned && ctx.Err() == nil {
-			warned = true
-			n.log.Warn("routelock: Redis has begun to evict keys, and may evict earlier marks", "redis", n.options.Addr, "error", err)
+func (b *backfill) run(ctx context.Context, n *node) {
+	s := &sender{env: n.env, router: single{n}}
+	for warned := false; ; {
+		began, pause := spec.Now(), viewLife*time.Millisecond
+		if err := s.copyToLedger(ctx); err == nil {
+			b.passed.Store(int64(began))
+		} else {
+			// Failures can go on for long, so they leave Redis alone for half of the time.
+			pause += spec.Now() - began
+			if !warned && ctx.Err() == nil && classify(err).Kind != Delay { // a slot that migrates is no news
+				warned = true
+				n.log.Warn("routelock: cannot scan for marks that Redis may evict", "redis", n.options.Addr, "error", err)
+			}
 		}
 		if !sleep(ctx, pause, nil) {
-			return false
+			return
 		}
 	}
 }
 
-// inspectAll goes on past keys that fail, as those of a migrating slot do. It returns the first error.
-func (s *sender) inspectAll(ctx context.Context) (first error) {
-	for keys, err := range s.scan(ctx, "") {
+// copyToLedger inspects every key, which does that for each mark, parked key and note of
+// a cleared mark. It goes on past keys that fail, as those of a migrating slot do, and
+// returns the first error.
+func (s *sender) copyToLedger(ctx context.Context) (first error) {
+	for names, err := range s.scan(ctx, "") {
+		for i, name := range names {
+			names[i] = strings.TrimPrefix(name, spec.Reserved+clearedKind)
+		}
 		if err == nil {
-			_, err = s.Inspect(ctx, keys...)
+			_, err = s.inspect(ctx, lockKeys(names), Terms{Limit: 1, Once: true})
 		}
 		first = cmp.Or(first, err)
 	}

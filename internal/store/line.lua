@@ -389,7 +389,10 @@ local function settle(groups, replies, clock, ledger, grace, now, fence, paused,
     if key.value and #list == 0 and op.b == 0 then
       describe(sub(key.value, 1, 4) == 'rl1:' and not key.shared and 'malformed' or 'foreign', '', 0, endOf(key) - now)
     end
-    if cleared then describe('cleared', cleared.owner, cleared.fence, 0) end
+    if cleared then
+      describe('cleared', cleared.owner, cleared.fence, 0)
+      if ledger then call('HSET', ledger, op.cleared, format('%d %d ', cleared.ends, cleared.fence) .. cleared.owner) end
+    end
     return 'ok', line(key, 'ZCOUNT', '-inf', '(-2e15') or 0, list
   end
 

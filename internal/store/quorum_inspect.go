@@ -174,13 +174,14 @@ func (q *quorum) Revoke(ctx context.Context, key string, fence int64) error {
 func (q *quorum) List(ctx context.Context, prefix string, yield func(State) bool) error {
 	spare, relied := q.spare(), make([]bool, len(q.members))
 	for member, m := range q.members {
-		for keys, err := range m.scan(ctx, prefix) {
+		for names, err := range m.scan(ctx, prefix) {
 			if err != nil {
 				if spare--; spare < 0 || relied[member] {
 					return err
 				}
 				break
 			}
+			keys := lockKeys(names)
 			all, err := q.inspectAll(ctx, keys)
 			if err != nil {
 				return err
