@@ -16,6 +16,8 @@ const (
 	firstACL = "~lock:* &lock:* +@read +@write +@scripting +@pubsub +@connection +time +wait -@dangerous"
 	// documentedACL is what the docs give now.
 	documentedACL = firstACL + " +info &__sentinel__:hello"
+	// allButInfo lacks nothing else.
+	allButInfo = "~* &* +@all -info"
 )
 
 var bothACLs = map[string]string{"documented": documentedACL, "first": firstACL}
@@ -116,4 +118,20 @@ func TestFlushedLocalRedisIsNotFreshForAUserWithoutChannels(t *testing.T) {
 		flush(w)
 		w.hold(start(), key)
 	})
+}
+
+func TestSilentReplicaCostsOnePauseHoweverManyProcessesStartWithoutInfo(t *testing.T) {
+	w := replicated.world(t)
+	w.grace = shortGrace
+	start, running := w.confine(allButInfo), w.serving(w.process())
+	w.age(w.grace)
+	w.servers[1].Freeze()
+	defer w.servers[1].Thaw()
+	w.until("the replica is awaited", func() bool { return w.probe(running) != nil })
+	w.serving(running)
+	w.serving(start())
+	for range 3 {
+		w.must(w.serving(running).Ready(background))
+		w.must(w.probe(start()))
+	}
 }

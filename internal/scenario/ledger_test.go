@@ -2,6 +2,7 @@ package scenario
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -166,6 +167,47 @@ func TestSlotThatArrivesAfterItsNewMastersBackfillGetsAnother(t *testing.T) {
 	w.evictAfterBackfill(migration.To, earlierKeys)
 }
 
+func TestSlotThatArrivesLongAfterTheLedgerBeganCostsNoScan(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	w.limitMemory("volatile-lru")
+	first := w.settled(w.process())
+	w.markEarlierKeys(first)
+	w.must(first.Close())
+	since := regexp.MustCompile(`"ledgerSince":\d+`)
+	aDayAgo := fmt.Sprint(`"ledgerSince":`, time.Now().Add(-24*time.Hour).UnixMilli())
+	for _, s := range w.servers {
+		client := s.Client()
+		for _, record := range client.Keys(background, "*%rl:*master").Val() {
+			w.must(client.Set(background, record, since.ReplaceAllString(client.Get(background, record).Val(), aDayAgo), 0).Err())
+		}
+	}
+
+	p := w.settled(w.process())
+	w.cluster.Migrate(redisKey)
+	w.earlierKeysAre(w.serving(p), "done", core.ErrDone)
+	w.must(p.Ready(background))
+	if scans := w.scans(); scans != "" {
+		t.Error("its new master was scanned:", scans)
+	}
+}
+
+func TestBackfillEndsWhenTheOnlySlotLeavesItsMaster(t *testing.T) {
+	w := cluster.world(t)
+	w.grace = shortGrace
+	w.settled(w.process(core.WithPrefix(key)))
+	former := w.cluster.MasterFor(key).Client()
+	scans := func() string { return w.stat(former, "cmdstat_scan") }
+	w.limitMemory("volatile-ttl")
+	w.until("the first scan", func() bool { return scans() != "" })
+	w.awaitBackfilled(w.cluster.Migrate(key).To)
+	w.until("the scans have stopped", func() bool {
+		before := scans()
+		time.Sleep(4 * time.Second) // longer than the pause between two
+		return scans() == before
+	})
+}
+
 func TestOneLockerScansForAll(t *testing.T) {
 	const lockers = 8
 	w := single.world(t)
@@ -258,7 +300,7 @@ func TestLockThatIsReleasedWhileTheLimitIsLiftedStaysFree(t *testing.T) {
 func TestLedgerDoesNotBringBackWhatALockerWithoutOneHasEnded(t *testing.T) {
 	w := single.world(t)
 	plain := w.serving(w.process())
-	keeper := w.serving(w.confine("~* &* +@all -info")())
+	keeper := w.serving(w.confine(allButInfo)())
 	token, err := w.hold(keeper, key+"parked").Park(time.Hour)
 	w.must(err)
 	w.markDone(keeper, key+"done")
@@ -279,7 +321,7 @@ func TestLedgerDoesNotBringBackWhatALockerWithoutOneHasEnded(t *testing.T) {
 func TestLockersWithAndWithoutInfoPauseNothing(t *testing.T) {
 	on(t, []topology{single, cluster}, func(w *world) {
 		plain := w.settled(w.process())
-		blind := w.settled(w.confine("~* &* +@all -info")())
+		blind := w.settled(w.confine(allButInfo)())
 		for range 3 {
 			time.Sleep(500 * time.Millisecond) // long enough for a heartbeat to rewrite the record
 			for _, p := range []*process{blind, plain} {

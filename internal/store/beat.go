@@ -77,15 +77,12 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 	if err != nil {
 		return nil, err
 	}
-	// Without INFO, a pause is the only sign of another master.
-	suspect := info.blind() && p.until > s.now
 	for tries := 0; ; tries++ {
-		newMaster := suspect || !s.record.describes(info)
-		next := s.advance(newMaster, probe, h.Redis)
+		next := s.advance(probe, h.Redis)
 		if next.territory, err = h.territory(ctx, h.session, home, s, read); err != nil {
 			return nil, err
 		}
-		next.ledgerState = h.nextLedgerState(s, read, newMaster, next.lastArrival())
+		next.ledgerState = h.nextLedgerState(s, read, next.lastArrival())
 		if !found.record.worthWriting(next) {
 			break
 		}
@@ -99,7 +96,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		if tries > 10 {
 			return nil, errAgain
 		}
-		s.record, suspect = h.stateOf(ctx, found, info).record, false // another locker wrote first
+		s.record = h.stateOf(ctx, found, info).record // another locker wrote first
 	}
 	h.known, h.lastBeat = found.record, max(found.now, h.lastBeat)
 	h.report(roundTrip, nil)
@@ -164,7 +161,7 @@ func (h *heartbeat) stateOf(ctx context.Context, found reading, info info) maste
 	s := found.masterState
 	s.info = info
 	if s.record = h.recall(ctx, h.session, s, h.known); s.record.LedgerSince > 0 {
-		h.beginLedger()
+		h.joinLedger(s.record.LedgerSince)
 	}
 	return s
 }
@@ -279,6 +276,9 @@ func (h *heartbeat) probe(ctx context.Context, s masterState, readAt spec.Instan
 	var hellos []spec.Instant
 	p.acks = acks
 	p.sentinels, hellos = h.session.hellos.current()
+	if h.session.sentinel && (h.session != h.checked || s.isEmpty()) { // it may have lost the record, and its counts
+		p.sentinels, p.remembered = max(p.sentinels, h.known.Sentinels), h.known.Replicas
+	}
 	lacking := acks < s.record.Replicas || acks < s.replicas
 	if h.session.sentinel && (lacking || acks == 0) && h.session.isStillMaster(h.Timeout) {
 		for _, at := range hellos {

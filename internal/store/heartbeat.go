@@ -101,6 +101,7 @@ func (h *heartbeat) pace(v *view) (least, most time.Duration) {
 func (h *heartbeat) connect(ctx context.Context) {
 	s := newSession(ctx, h.options, h.Timeout)
 	h.session, h.starts = s, 0
+	h.stopBackfill() // a scan's cursor is good on one server only
 	h.running.Go(func() {
 		<-s.ctx.Done()
 		signal(h.beatNow)

@@ -16,9 +16,13 @@ import (
 // evicted is only in the ledger, and stays there when the limit is lifted, a replica
 // takes over or its slot moves.
 //
-// A new ledger lacks all that came before, and so may that of a slot which has arrived.
-// Holders enter it by renewing, but what nobody renews has to be found. That is the
-// backfill: one locker scans the master's keys.
+// A new ledger lacks all that came before. Holders enter it by renewing, but what nobody
+// renews has to be found. That is the backfill: one locker scans the master's keys.
+
+// backfillsOver is how long after a cluster's first ledger began all its backfills are
+// taken to be over, in ms. A slot that migrates earlier may miss both its masters' scans,
+// so it gets another. To scan after every migration would slow each reshard.
+const backfillsOver = 60 * 60 * 1000
 
 // A ledgerState is what the record says of that. As it is in Redis, it also serves
 // a promoted replica, and a locker that starts later.
@@ -40,16 +44,24 @@ func (h *heartbeat) beginLedger() {
 	}
 }
 
+// joinLedger is beginLedger for one that a record tells of.
+func (h *heartbeat) joinLedger(since int64) {
+	h.beginLedger()
+	if began := h.ledgerBegan.Load(); began == 0 || since < began {
+		h.ledgerBegan.CompareAndSwap(began, since) // or else the next beat does
+	}
+}
+
 // nextLedgerState returns the state after a beat. arrival is when the latest slot came, or 0.
-func (h *heartbeat) nextLedgerState(s masterState, read timing, newMaster bool, arrival int64) ledgerState {
+func (h *heartbeat) nextLedgerState(s masterState, read timing, arrival int64) ledgerState {
 	if !h.keepsLedger.Load() {
 		return ledgerState{}
 	}
 	l := s.record.ledgerState
-	if l.LedgerSince == 0 || newMaster && !l.Backfilled { // a scan's cursor is good on one server only
+	if l.LedgerSince == 0 {
 		l.LedgerSince, l.Backfilled = s.now, s.isEmpty()
 	}
-	if arrival > l.LedgerSince {
+	if arrival > l.LedgerSince && arrival < cmp.Or(h.ledgerBegan.Load(), l.LedgerSince)+backfillsOver {
 		l.LedgerSince, l.Backfilled = arrival, false
 	}
 	// Other lockers go on without a ledger until their next heartbeat, so only a pass
@@ -73,33 +85,40 @@ func (b *backfill) hasPassedSince(at spec.Instant) bool {
 	return b != nil && b.passed.Load() > 0 && spec.Instant(b.passed.Load()) >= at
 }
 
-// tendBackfill runs the backfill for as long as the record names this locker.
+// tendBackfill runs the backfill for as long as the record names this locker. A master
+// that has lost its last slot has no record any more.
 func (h *heartbeat) tendBackfill(ctx context.Context) {
-	switch named := h.known.Scanner == h.locker; {
-	case named && h.backfill == nil:
+	switch {
+	case h.known.Scanner != h.locker || len(h.homes()) == 0:
+		h.stopBackfill()
+	case h.backfill == nil:
 		ctx, stop := context.WithCancel(ctx)
 		b := &backfill{stop: stop}
 		h.backfill = b
 		h.running.Go(func() { b.run(ctx, h.node) })
-	case !named && h.backfill != nil:
+	}
+}
+
+func (h *heartbeat) stopBackfill() {
+	if h.backfill != nil {
 		h.backfill.stop()
 		h.backfill = nil
 	}
 }
 
 func (b *backfill) run(ctx context.Context, n *node) {
-	s := &sender{env: n.env, router: single{n}}
-	for warned := false; ; {
-		began, pause := spec.Now(), viewLife*time.Millisecond
-		if err := s.copyToLedger(ctx); err == nil {
+	const leastPause, mostPause = viewLife * time.Millisecond, time.Minute
+	s, warned := &sender{env: n.env, router: single{n}}, false
+	for pause := leastPause; ; pause = min(2*pause, mostPause) {
+		began := spec.Now()
+		switch err := s.copyToLedger(ctx); {
+		case err == nil:
 			b.passed.Store(int64(began))
-		} else {
-			// Failures can go on for long, so they leave Redis alone for half of the time.
-			pause += spec.Now() - began
-			if !warned && ctx.Err() == nil && classify(err).Kind != Delay { // a slot that migrates is no news
-				warned = true
-				n.log.Warn("routelock: cannot scan for marks that Redis may evict", "redis", n.options.Addr, "error", err)
-			}
+			pause = leastPause
+		case warned, ctx.Err() != nil:
+		case classify(err).Kind == Refusal, pause == mostPause: // an outage or a migration should pass
+			warned = true
+			n.log.Warn("routelock: cannot scan for marks that Redis may evict", "redis", n.options.Addr, "error", err)
 		}
 		if !sleep(ctx, pause, nil) {
 			return
@@ -111,6 +130,7 @@ func (b *backfill) run(ctx context.Context, n *node) {
 // a cleared mark. It goes on past keys that fail, as those of a migrating slot do, and
 // returns the first error.
 func (s *sender) copyToLedger(ctx context.Context) (first error) {
+	began := spec.Now()
 	for names, err := range s.scan(ctx, "") {
 		for i, name := range names {
 			names[i] = strings.TrimPrefix(name, spec.Reserved+clearedKind)
@@ -119,6 +139,8 @@ func (s *sender) copyToLedger(ctx context.Context) (first error) {
 			_, err = s.inspect(ctx, lockKeys(names), Terms{Limit: 1, Once: true})
 		}
 		first = cmp.Or(first, err)
+		sleep(ctx, spec.Now()-began, nil) // half of Redis's time is left to others
+		began = spec.Now()
 	}
 	return first
 }

@@ -95,6 +95,9 @@ type masterState struct {
 // isEmpty says whether the master has no lock data.
 func (s masterState) isEmpty() bool { return !s.hasGraceKey && s.lastFence == 0 }
 
+// started returns the latest time at which its process can have started.
+func (s masterState) started() int64 { return s.now - millis(s.uptime) }
+
 // history is what this locker knows that Redis may not.
 type history struct {
 	lastBeat    int64 // when its last heartbeat ended, or 0
@@ -145,23 +148,24 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 		written = s.lastFence / 1000
 	}
 	stale := s.now-written > promise
-	started := s.now - millis(s.uptime)
 
 	switch {
 	case s.blind():
-		lagging := r.Replicas > 0 && config.Replicas < r.Replicas && s.now >= r.Until
+		// A lapsed promise costs one pause, and another only for a locker that has been here since.
+		paidFor := s.graceEnd-grace >= max(r.Until, h.lastBeat)
+		lagging := r.Replicas > 0 && config.Replicas < r.Replicas && s.now >= r.Until && !paidFor
 		if h.reconnected && (stale || lagging) && (s.denied || !h.newToLocal) && !config.Embedded {
 			return pause{s.now + grace, "its lock data is not recent, and without INFO that may be a restart or a failover (give the user +info)"}
 		}
 	case r.describes(s.info):
-	case s.follows(r) && started <= r.Beat && r.isReplicated(s.now, config):
+	case s.follows(r) && s.started() <= r.Beat && r.isReplicated(s.now, config):
 	case s.former != "" && (r.Beat > 0 || stale):
 		return pause{s.now + grace, "it was promoted, and may lack a grant of the former master's"}
 	case r.Beat > 0 && (!h.newToLocal || r.Replicas > 0):
 		// Its uptime says nothing here: a standby may have had its snapshot for hours.
 		return pause{s.now + grace, "it has restarted, or has taken another server's place"}
 	default:
-		return pause{started + grace, "it has just started"}
+		return pause{s.started() + grace, "it has just started"}
 	}
 	return pause{}
 }
@@ -170,6 +174,8 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 type probe struct {
 	acks int           // the replicas that acknowledged in time
 	lag  time.Duration // how long that took
+	// remembered is how many replicas this locker knew of, where the record may have been lost.
+	remembered int
 	// sentinels is how many are being heard, and hellos when each last named this master.
 	sentinels int
 	hellos    []int64
@@ -177,19 +183,20 @@ type probe struct {
 	named bool
 }
 
-// advance returns the record as a heartbeat leaves it. newMaster starts it afresh.
-func (s masterState) advance(newMaster bool, p probe, config spec.Redis) record {
-	r := s.record
+// advance returns the record as a heartbeat leaves it. A new master starts it afresh.
+func (s masterState) advance(p probe, config spec.Redis) record {
+	r, newMaster := s.record, !s.record.describes(s.info)
 	if newMaster {
-		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: s.now, Sentinels: r.Sentinels}
-		if s.blind() {
-			r.Replicas = 0 // or each new connection would find one missing, and pause again
+		// A promotion confirms a master. A restart does not: it may have been replaced meanwhile.
+		if restarted := r.Beat > 0 && s.started() > r.Beat; !restarted {
+			r.Confirmed = s.now
 		}
+		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: r.Confirmed, Sentinels: r.Sentinels}
 	}
 	r.Stream, r.Beat = cmp.Or(s.stream, r.Stream), max(r.Beat, s.now)
 
 	// A replica that is still loading is not counted while that would stop all grants.
-	before, lapsed, present := r.Replicas, s.now >= r.Until, max(p.acks, s.replicas)
+	before, lapsed, present := r.Replicas, s.now >= r.Until, max(p.acks, s.replicas, p.remembered)
 	if r.Replicas = max(r.Replicas, p.acks); lapsed {
 		r.Replicas = max(r.Replicas, present)
 	}

@@ -35,6 +35,7 @@ func TestMasterPausesUnlessItKnowsEveryLease(t *testing.T) {
 		config *spec.Redis
 	}
 	empty := func(s scene) { *s.masterState = masterState{now: t0, info: s.info} }
+	behind := func(s scene) { s.info, s.reconnected, s.record.Until = info{denied: true}, true, t0-30_000 }
 	for name, c := range map[string]struct {
 		change func(scene)
 		want   int64 // ms from now
@@ -62,6 +63,9 @@ func TestMasterPausesUnlessItKnowsEveryLease(t *testing.T) {
 		"demoted and promoted again":   {func(s scene) { s.stream, s.former = "c", "b" }, grace},
 		"no INFO, recent":              {func(s scene) { s.info, s.reconnected = info{denied: true}, true }, no},
 		"no INFO, stale":               {func(s scene) { s.info, s.reconnected = info{denied: true}, true; s.now += 4000 }, grace},
+		"no INFO, a replica is behind": {behind, grace},
+		"no INFO, paused for that":     {func(s scene) { behind(s); s.graceEnd = t0 - 20_000 + grace }, no},
+		"no INFO, reconnected since":   {func(s scene) { behind(s); s.graceEnd, s.lastBeat = t0-20_000+grace, t0-1000 }, grace},
 		"upgraded":                     {func(s scene) { s.hasGraceKey, s.record = false, record{} }, no},
 		"upgraded just after a flush":  {func(s scene) { s.hasGraceKey, s.record, s.firstFence = false, record{}, (t0-3000)*1000 }, 7000},
 	} {
@@ -76,7 +80,7 @@ func TestMasterPausesUnlessItKnowsEveryLease(t *testing.T) {
 // beat moves the time on, and applies a heartbeat.
 func (s *masterState) beat(after int64, p probe) {
 	s.now += after
-	s.record = s.advance(false, p, defaults)
+	s.record = s.advance(p, defaults)
 }
 
 // Whenever the master has gone on without its replica, every copy of the record

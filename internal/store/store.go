@@ -88,6 +88,7 @@ type env struct {
 	lastStart atomic.Int64
 	// keepsLedger says that a master may evict, or may have; see ledger.go.
 	keepsLedger atomic.Bool
+	ledgerBegan atomic.Int64 // the earliest LedgerSince of any master, or 0
 }
 
 func newEnv(config spec.Redis, log *slog.Logger, listener Listener, cluster bool) (*env, error) {
