@@ -71,6 +71,16 @@ func TestDocumentedACLOutlivesSentinelsLastReplica(t *testing.T) {
 	w.live(lock)
 }
 
+func TestFirstACLOutlivesACrashThatLeavesAReplica(t *testing.T) {
+	w := sentinelOfTwo.world(t)
+	w.grace = failoverGrace
+	p, old := w.serving(w.confine(firstACL)()), w.master()
+	w.age(w.grace)
+	old.Kill()
+	w.awaitFailover(old)
+	w.serving(p)
+}
+
 // Without the sentinels' hellos, a dead replica looks like a promoted one.
 func TestFirstACLStopsWithSentinelsLastReplica(t *testing.T) {
 	w := sentinel.world(t)

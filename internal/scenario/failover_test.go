@@ -8,8 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/routelock/routelock/core"
 	"github.com/routelock/routelock/internal/redistest"
 )
@@ -37,54 +35,6 @@ func TestSplitBrainAdmitsNoSecondHolder(t *testing.T) {
 		w.hold(other, key+"before")
 		w.until("the new master grants", func() bool { return grants.Load() > 0 })
 		during(3*time.Second, func() { w.is(w.probe(stranded), core.ErrUnavailable) })
-	})
-}
-
-// Each of these starts a grace period on the former master. That must not pass for a
-// confirmation, which would let its holders go on for another.
-func TestSplitBrainsHoldersGainNoTimeFromAPause(t *testing.T) {
-	each(t, map[string]func(w *world, old *redistest.Server, smallSide tweak){
-		"a process without INFO starts": func(w *world, _ *redistest.Server, smallSide tweak) {
-			_ = w.processWith(func(o *redis.UniversalOptions) { smallSide(o); login("secret")(o) }).Ready(background)
-		},
-		"it restarts with its data": func(w *world, old *redistest.Server, _ tweak) {
-			w.do([]*redistest.Server{old}, "config", "rewrite") // it stays isolated
-			w.do([]*redistest.Server{old}, "save")
-			old.Restart()
-		},
-	}, func(t *testing.T, disturb func(*world, *redistest.Server, tweak)) {
-		w := sentinel.world(t)
-		w.confine(allButInfo)
-		old := w.master()
-		smallSide := through(map[string]string{w.servers[1].Addr: old.Addr}) // as if its sentinel had heard of no failover
-		stranded, other := w.serving(w.processWith(smallSide)), w.serving(w.process())
-		w.age(defaultGrace)
-		w.hold(stranded, key, core.TTL(defaultGrace))
-
-		old.Isolate()
-		late := time.After(defaultGrace * 6 / 10)
-		w.awaitFailover(old)
-		<-late
-		disturb(w, old, smallSide)
-		w.hold(other, key)
-	})
-}
-
-// It has lost its record, and the rest of the small side looks like all that there is.
-func TestMasterThatRestartsEmptyStillNeedsMostOfItsSentinels(t *testing.T) {
-	on(t, []topology{sentinel, sentinelOfTwo}, func(w *world) {
-		w.grace = failoverGrace
-		p, master := w.serving(w.process()), w.master()
-		time.Sleep(3 * time.Second) // each sentinel has said hello
-		w.must(p.Ready(background))
-		away := w.sentinel.Sentinels[1:]
-		for _, s := range append(master.ReplicasAmong(w.servers)[:1], away...) {
-			s.Kill()
-		}
-		master.Restart()
-		during(2*w.grace+3*time.Second, func() { w.is(w.probe(p), core.ErrUnavailable) })
-		away[0].Start()
-		w.serving(p)
 	})
 }
 

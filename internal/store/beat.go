@@ -93,7 +93,7 @@ func (h *heartbeat) beatAt(ctx context.Context, home uint16, info info) (*view, 
 		if found.encoded == string(encoded) || tries >= 2 && found.record.describes(info) {
 			break
 		}
-		if tries > 10 {
+		if tries > 10 || !found.hasGraceKey { // a flush must be met by a beat of its own
 			return nil, errAgain
 		}
 		s.record = h.stateOf(ctx, found, info).record // another locker wrote first
@@ -276,10 +276,10 @@ func (h *heartbeat) probe(ctx context.Context, s masterState, readAt spec.Instan
 	var hellos []spec.Instant
 	p.acks = acks
 	p.sentinels, hellos = h.session.hellos.current()
-	if h.session.sentinel && (h.session != h.checked || s.isEmpty()) { // it may have lost the record, and its counts
-		p.sentinels, p.remembered = max(p.sentinels, h.known.Sentinels), h.known.Replicas
-	}
-	lacking := acks < s.record.Replicas || acks < s.replicas
+	p.inCluster, p.before = h.elects(), h.known
+	p.lost = (h.session.sentinel || p.inCluster) && (s.lastFence == 0 || s.firstFence/1000 >= h.lastBeat)
+	p.moved = h.checked != nil && h.checked.remote.String() != h.session.remote.String()
+	lacking := acks < s.record.Replicas || acks < s.replicas || s.record.Missed
 	if h.session.sentinel && (lacking || acks == 0) && h.session.isStillMaster(h.Timeout) {
 		for _, at := range hellos {
 			p.hellos = append(p.hellos, s.now+(at-readAt).Milliseconds())

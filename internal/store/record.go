@@ -44,6 +44,11 @@ type record struct {
 	Acking      int   `json:"acking,omitempty"`
 	AckingUntil int64 `json:"ackingUntil,omitempty"`
 
+	// Missed says that a promise has lapsed for want of a replica. Replicas are only counted,
+	// so one that comes later may be taking the place of one that was promoted. They then
+	// confirm nothing until the sentinels, or the cluster's masters, have.
+	Missed bool `json:"missed,omitempty"`
+
 	// Confirmed is when the master was last known not to have been replaced: all
 	// its replicas still followed it, or so many of those who could replace it named
 	// it that the rest were no majority.
@@ -97,6 +102,11 @@ func (s masterState) isEmpty() bool { return !s.hasGraceKey && s.lastFence == 0 
 
 // started returns the latest time at which its process can have started.
 func (s masterState) started() int64 { return s.now - millis(s.uptime) }
+
+// inherits says whether the master was promoted with every write that has counted.
+func (s masterState) inherits(config spec.Redis) bool {
+	return s.follows(s.record) && s.started() <= s.record.Beat && s.record.isReplicated(s.now, config)
+}
 
 // history is what this locker knows that Redis may not.
 type history struct {
@@ -158,7 +168,7 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 			return pause{s.now + grace, "its lock data is not recent, and without INFO that may be a restart or a failover (give the user +info)"}
 		}
 	case r.describes(s.info):
-	case s.follows(r) && s.started() <= r.Beat && r.isReplicated(s.now, config):
+	case s.inherits(config):
 	case s.former != "" && (r.Beat > 0 || stale):
 		return pause{s.now + grace, "it was promoted, and may lack a grant of the former master's"}
 	case r.Beat > 0 && (!h.newToLocal || r.Replicas > 0):
@@ -174,33 +184,80 @@ func (s masterState) takeover(h history, config spec.Redis) pause {
 type probe struct {
 	acks int           // the replicas that acknowledged in time
 	lag  time.Duration // how long that took
-	// remembered is how many replicas this locker knew of, where the record may have been lost.
-	remembered int
 	// sentinels is how many are being heard, and hellos when each last named this master.
 	sentinels int
 	hellos    []int64
-	// named says that most of a cluster's masters take this one for its slots' master.
-	named bool
+	// inCluster says that there are other masters to ask, and named that most take this
+	// one for its slots' master.
+	inCluster, named bool
+
+	// before is the record as this locker last saw it. lost says that the master has lost
+	// its data since, and moved that the sentinels have named another address.
+	before      record
+	lost, moved bool
 }
 
-// advance returns the record as a heartbeat leaves it. A new master starts it afresh.
+// firstRecord returns the record that a new master begins with.
+func (s masterState) firstRecord(config spec.Redis) record {
+	r := s.record
+	// Only a first use, or a promotion under the promise, confirms a master. Any other
+	// may have been replaced by now.
+	if r.Beat == 0 || s.inherits(config) {
+		r.Confirmed = s.now
+	}
+	return record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Missed: r.Missed, Confirmed: r.Confirmed, Sentinels: r.Sentinels}
+}
+
+// recount returns the record with the numbers of replicas and sentinels that a locker knows better.
+func (r record) recount(p probe) record {
+	switch {
+	case p.lost: // what is left of a split would look like all that there is
+		r.Replicas, r.Sentinels = max(r.Replicas, p.before.Replicas), max(r.Sentinels, p.before.Sentinels)
+	case p.moved && r.Sentinels == 0: // with no hellos to go by, it must not wait for the former master
+		r.Replicas = min(r.Replicas, max(p.before.Replicas-1, 0))
+	}
+	r.Replicas, r.Sentinels = max(r.Replicas, p.acks), max(r.Sentinels, p.sentinels)
+	return r
+}
+
+// named returns when enough of those who could replace the master last named it, or 0.
+func (r record) named(now int64, p probe) int64 {
+	// Half of an even number will do, as the others are then no majority. That lets three
+	// go on without one, after a fourth has joined to replace another.
+	switch enough := max((r.Sentinels+1)/2, min(r.Sentinels, 2)); {
+	case p.named:
+		return now
+	case enough > 0 && len(p.hellos) >= enough:
+		return slices.Sorted(slices.Values(p.hellos))[len(p.hellos)-enough]
+	}
+	return 0
+}
+
+// advance returns the record as a heartbeat leaves it.
 func (s masterState) advance(p probe, config spec.Redis) record {
 	r, newMaster := s.record, !s.record.describes(s.info)
 	if newMaster {
-		// A promotion confirms a master. A restart does not: it may have been replaced meanwhile.
-		if restarted := r.Beat > 0 && s.started() > r.Beat; !restarted {
-			r.Confirmed = s.now
-		}
-		r = record{Server: s.runID, Replicas: r.Replicas, Until: s.now, Confirmed: r.Confirmed, Sentinels: r.Sentinels}
+		r = s.firstRecord(config)
 	}
 	r.Stream, r.Beat = cmp.Or(s.stream, r.Stream), max(r.Beat, s.now)
 
 	// A replica that is still loading is not counted while that would stop all grants.
-	before, lapsed, present := r.Replicas, s.now >= r.Until, max(p.acks, s.replicas, p.remembered)
-	if r.Replicas = max(r.Replicas, p.acks); lapsed {
+	before, lapsed, present := r.Replicas, s.now >= r.Until, max(p.acks, s.replicas)
+	if r = r.recount(p); lapsed {
 		r.Replicas = max(r.Replicas, present)
 	}
-	keepingUp := r.Replicas > 0 && p.acks >= max(r.Replicas, present)
+	r.Confirmed = max(r.Confirmed, r.named(s.now, p))
+
+	complete := p.acks >= max(r.Replicas, present)
+	switch {
+	case r.Replicas == 0, r.Sentinels == 0 && !p.inCluster: // there is nobody to ask
+		r.Missed = false
+	case !complete:
+		r.Missed = r.Missed || lapsed
+	case r.Confirmed >= r.Until && s.now-r.Confirmed < promise:
+		r.Missed = false
+	}
+	keepingUp := r.Replicas > 0 && complete && !r.Missed
 	if !newMaster && (r.Replicas > before || keepingUp && lapsed) {
 		r.From = s.now + viewLife // until then another locker may still await fewer
 	}
@@ -219,17 +276,6 @@ func (s masterState) advance(p probe, config spec.Redis) record {
 		r.Until, r.Acking, r.AckingUntil = max(r.Until, r.AckingUntil), p.acks, s.now+promise
 	}
 
-	if p.named {
-		r.Confirmed = max(r.Confirmed, s.now)
-	}
-	// Half of an even number will do, as the others are then no majority. That lets three
-	// go on without one, after a fourth has joined to replace another.
-	r.Sentinels = max(r.Sentinels, p.sentinels)
-	if enough := max((r.Sentinels+1)/2, min(r.Sentinels, 2)); enough > 0 && len(p.hellos) >= enough {
-		oldestFirst := slices.Sorted(slices.Values(p.hellos))
-		r.Confirmed = max(r.Confirmed, oldestFirst[len(oldestFirst)-enough]) // enough have named it since
-	}
-
 	// A missing replica is forgotten only by a master that is known to be the master.
 	if s.now-r.Until > forgetReplica && (r.Sentinels == 0 || s.now-r.Confirmed < promise) {
 		r.Replicas = present
@@ -243,7 +289,7 @@ func (r record) worthWriting(next record) bool {
 	const slack = 400
 	return next.Beat-r.Beat > slack || next.Until-r.Until > slack || next.Confirmed-r.Confirmed > slack ||
 		next.Server != r.Server || next.Stream != r.Stream || next.Replicas != r.Replicas || next.Sentinels != r.Sentinels ||
-		next.Acking != r.Acking || next.ledgerState != r.ledgerState || !next.sameTerritory(r.territory)
+		next.Acking != r.Acking || next.Missed != r.Missed || next.ledgerState != r.ledgerState || !next.sameTerritory(r.territory)
 }
 
 // awaited returns how many replicas must acknowledge a write.
@@ -272,7 +318,7 @@ func (r record) awaited(now int64, acks int, config spec.Redis) int {
 // so did not pause. Only a confirmation from after the promise rules that out.
 func (r record) leaseLimit(now int64, awaited int, grace time.Duration) (_ time.Duration, limited bool) {
 	switch {
-	case r.Replicas > 0 && awaited >= r.Replicas:
+	case r.Replicas > 0 && awaited >= r.Replicas && !r.Missed:
 		return 0, false
 	case r.Confirmed < r.Until:
 		return 0, true
