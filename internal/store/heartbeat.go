@@ -21,7 +21,7 @@ const (
 )
 
 // A heartbeat looks at a master once a second, also while no lock is in use. It
-// applies the rule of record.go, and publishes the node's view. Only its own
+// applies the rule of pause.go, and publishes the node's view. Only its own
 // goroutine touches it.
 type heartbeat struct {
 	*node

@@ -278,4 +278,5 @@ func (n *node) trusts(s *session, slot uint16) bool {
 }
 
 var errUnconfirmed = &Error{Kind: Delay, retry: true, cause: errors.New("the master has lost a replica, and is not confirmed as the master " +
-	"by enough sentinels, or enough of the cluster's masters (to hear sentinels, the user's ACL needs &" + helloChannel + ")")}
+	"by enough sentinels, or enough of the cluster's masters (to hear sentinels, the user's ACL needs &" + helloChannel +
+	"; after removing sentinels for good, delete the key <prefix>" + spec.Reserved + "master)")}

@@ -1,5 +1,5 @@
 -- Reads what lockers keep about a master, after an optional change. What to
--- change is decided in Go, by record.go.
+-- change is decided in Go, by pause.go and record.go.
 --
 --   KEYS  the clock; the grace key; the record; closed; longest
 --   ARGV  nothing; or "pause" and until when in ms; or "record", the record

@@ -184,3 +184,22 @@ func TestMasterIsConfirmedWhenTheOtherSentinelsAreNoMajority(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAPromotionUnderThePromiseConfirmsANewMaster(t *testing.T) {
+	for name, c := range map[string]struct {
+		change    func(*masterState)
+		confirmed bool
+	}{
+		"promoted under the promise": {promote, true},
+		"promoted, and found late":   {func(s *masterState) { promote(s); s.now += 8000 }, false},
+		"restarted":                  {func(s *masterState) { promote(s); s.uptime = 0 }, false},
+		"another server":             {func(s *masterState) { s.runID, s.replicas = "B", 0 }, false},
+	} {
+		s := steady()
+		c.change(&s)
+		s.beat(0, probe{})
+		if limit, _ := s.record.leaseLimit(s.now, 0, defaults.Grace); (limit > 0) != c.confirmed {
+			t.Errorf("%s: leases count for %v", name, limit)
+		}
+	}
+}

@@ -10,7 +10,7 @@
 //	call.go     encodes a call of batch.lua, and decodes its reply
 //
 // Beside that, each node has a heartbeat (heartbeat.go, beat.go) that applies the
-// rule for lost locks (record.go), and a subscription (inbox.go). What is particular to a
+// rule for lost locks (pause.go), and a subscription (inbox.go). What is particular to a
 // cluster is in cluster.go, shard.go and arrival.go, behind the router and keyspace interfaces.
 package store
 
