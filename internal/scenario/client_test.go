@@ -293,12 +293,6 @@ func TestIdleLockerDoesNotReadTheClustersMapAgain(t *testing.T) {
 	each(t, map[string]time.Duration{"default": 0, "never": math.MaxInt64}, func(t *testing.T, interval time.Duration) {
 		w := oneNodeCluster.world(t)
 		w.settled(w.processOn(redis.NewClusterClient(&redis.ClusterOptions{Addrs: w.cluster.Addrs(), ClusterStateReloadInterval: interval})))
-		client := w.servers[0].Client()
-		readings := func() string { return w.stat(client, "cmdstat_cluster|shards") }
-		w.until("the readings have stopped", func() bool {
-			before := readings()
-			time.Sleep(1500 * time.Millisecond)
-			return before != "" && readings() == before
-		})
+		w.awaitLast(w.servers[0].Client(), "cluster|shards", 1500*time.Millisecond)
 	})
 }

@@ -44,7 +44,7 @@ func TestMasterWithoutReplicasNeedsMostOfItsSentinels(t *testing.T) {
 	w.grace = failoverGrace
 	running := w.process()
 	lock := w.hold(running, key, longTTL)
-	time.Sleep(3 * time.Second) // each sentinel has said hello
+	w.awaitHellos(running)
 
 	away := w.sentinel.Sentinels[1:]
 	for _, s := range away {

@@ -197,15 +197,10 @@ func TestBackfillEndsWhenTheOnlySlotLeavesItsMaster(t *testing.T) {
 	w.grace = shortGrace
 	w.settled(w.process(core.WithPrefix(key)))
 	former := w.cluster.MasterFor(key).Client()
-	scans := func() string { return w.stat(former, "cmdstat_scan") }
 	w.limitMemory("volatile-ttl")
-	w.until("the first scan", func() bool { return scans() != "" })
+	w.until("the first scan", func() bool { return w.stat(former, "cmdstat_scan") != "" })
 	w.awaitBackfilled(w.cluster.Migrate(key).To)
-	w.until("the scans have stopped", func() bool {
-		before := scans()
-		time.Sleep(4 * time.Second) // longer than the pause between two
-		return scans() == before
-	})
+	w.awaitLast(former, "scan", 4*time.Second) // longer than the pause between two
 }
 
 func TestOneLockerScansForAll(t *testing.T) {

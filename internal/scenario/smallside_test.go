@@ -19,9 +19,12 @@ func (w *world) smallSide(old *redistest.Server, more ...tweak) tweak {
 	for _, s := range w.servers {
 		detours[s.Addr] = old.Addr
 	}
+	return allOf(through(detours), allOf(more...))
+}
+
+func allOf(tweaks ...tweak) tweak {
 	return func(o *redis.UniversalOptions) {
-		through(detours)(o)
-		for _, change := range more {
+		for _, change := range tweaks {
 			change(o)
 		}
 	}
@@ -74,11 +77,7 @@ func TestSplitBrainsHoldersGainNoTimeFromAPause(t *testing.T) {
 		w.confine(allButInfo)
 		old := w.master()
 		stranded := w.serving(w.processWith(w.smallSide(old, e.logins...)))
-		other := w.serving(w.processWith(func(o *redis.UniversalOptions) {
-			for _, login := range e.logins {
-				login(o)
-			}
-		}))
+		other := w.serving(w.processWith(allOf(e.logins...)))
 		w.age(defaultGrace)
 		w.hold(stranded, key, core.TTL(defaultGrace))
 

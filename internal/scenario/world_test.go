@@ -173,6 +173,16 @@ func (w *world) stat(client *redis.Client, field string) string {
 	return value
 }
 
+// awaitLast waits until a server that has been sent the command goes without it for that long.
+func (w *world) awaitLast(client *redis.Client, command string, quiet time.Duration) {
+	w.Helper()
+	w.until(command+" has stopped", func() bool {
+		before := w.stat(client, "cmdstat_"+command)
+		time.Sleep(quiet)
+		return before != "" && w.stat(client, "cmdstat_"+command) == before
+	})
+}
+
 func (w *world) must(err error) {
 	w.Helper()
 	w.is(err, nil)

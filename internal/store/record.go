@@ -80,7 +80,7 @@ func (r record) isReplicated(now int64, config spec.Redis) bool {
 	return r.Replicas > 0 && (config.Replicas >= r.Replicas || r.Beat >= r.From && now < r.Until)
 }
 
-// A probe is what a heartbeat learnt after reading that state, by writing to the master.
+// A probe is what a heartbeat learnt after reading the masterState, mostly by writing to the master.
 type probe struct {
 	acks int           // the replicas that acknowledged in time
 	lag  time.Duration // how long that took
